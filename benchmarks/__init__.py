@@ -1,0 +1,1 @@
+"""Timings of Monarch Notebook beside its peers. Start at `run.py`."""

@@ -1,0 +1,158 @@
+"""Time `monarch.actor`, whichever distribution provides it, and write the figures to the file named.
+
+torchmonarch's interpreter runs this file too, so it imports nothing else from this repository.
+"""
+
+import json
+import math
+import reprlib
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+from monarch.actor import Actor, current_rank, endpoint, this_host
+
+SMALL_MESH = 8
+LARGE_MESH = 64
+CALLS_IN_FLIGHT = 2000
+TENSOR_FLOATS = 16 * 2**20
+SAMPLING_SECONDS = 1.5  # slow work gets fewer samples, which keeps the whole run short
+
+
+class Echo(Actor):
+    """Mentions no torch, so that a proc which holds only this actor need not import it."""
+
+    def __init__(self) -> None:
+        self.rank = current_rank().rank
+
+    @endpoint
+    def add_rank(self, number: int) -> int:
+        return number + self.rank
+
+
+class Summer(Actor):
+    @endpoint
+    def sum_ones(self, count: int) -> float:
+        return torch.ones(count).sum().item()
+
+    @endpoint
+    def sum(self, tensor: torch.Tensor) -> float:
+        return tensor.sum().item()
+
+
+def check(answers: list[Any], expected: list[Any]) -> None:
+    if len(answers) != len(expected) or not all(
+        math.isclose(answer, wanted, rel_tol=1e-5) for answer, wanted in zip(answers, expected, strict=True)
+    ):
+        sys.exit(f"wrong answer: {reprlib.repr(answers)} instead of {reprlib.repr(expected)}")
+
+
+def median_seconds(
+    work: Callable[[int], list[Any]],
+    expected: Callable[[int], list[Any]],
+    *,
+    warm_ups: int,
+    samples: int,
+    prepare: Callable[[int], object] = lambda step: None,
+) -> float:
+    """Time only `work`. Each call gets a new step number, so that a stale answer is a wrong one."""
+    seconds = []
+    for step in range(1, warm_ups + samples + 1):
+        prepare(step)
+        started = time.perf_counter()
+        answers = work(step)
+        seconds.append(time.perf_counter() - started)
+        check(answers, expected(step))
+        if sum(seconds[warm_ups:]) > SAMPLING_SECONDS:
+            break
+    return median(seconds[warm_ups:])
+
+
+def start_with_torch() -> tuple[Any, Any]:
+    procs = this_host().spawn_procs({"gpus": SMALL_MESH})
+    summers = procs.spawn("summer", Summer)
+    check(list(summers.sum_ones.call(4).get().values()), [4] * SMALL_MESH)
+    return procs, summers
+
+
+def time_call(echoes: Any, size: int, *, samples: int) -> float:
+    return median_seconds(
+        lambda step: list(echoes.add_rank.call(step).get().values()),
+        lambda step: [step + rank for rank in range(size)],
+        warm_ups=samples // 5,
+        samples=samples,
+    )
+
+
+def time_small_messages(echoes: Any) -> dict[str, float]:
+    first = echoes.slice(gpus=0)
+
+    def in_flight(step: int) -> list[int]:
+        futures = [first.add_rank.call_one(step + offset) for offset in range(CALLS_IN_FLIGHT)]
+        return [future.get() for future in futures]
+
+    return {
+        "call_one": median_seconds(
+            lambda step: [first.add_rank.call_one(step).get()],
+            lambda step: [step],
+            warm_ups=200,
+            samples=1000,
+        ),
+        "call_8": time_call(echoes, SMALL_MESH, samples=500),
+        "in_flight": median_seconds(
+            in_flight, lambda step: list(range(step, step + CALLS_IN_FLIGHT)), warm_ups=1, samples=5
+        ),
+    }
+
+
+def time_tensors(summers: Any) -> dict[str, float]:
+    tensor = torch.empty(TENSOR_FLOATS)
+    first = summers.slice(gpus=0)
+
+    def time_sums(send: Callable[[int], list[float]], receivers: int) -> float:
+        return median_seconds(
+            send, lambda step: [step * TENSOR_FLOATS] * receivers, warm_ups=2, samples=7, prepare=tensor.fill_
+        )
+
+    return {
+        "tensor_1": time_sums(lambda _: [first.sum.call_one(tensor).get()], 1),
+        "tensor_8": time_sums(lambda _: list(summers.sum.call(tensor).get().values()), SMALL_MESH),
+    }
+
+
+def time_small_mesh() -> dict[str, float]:
+    started = time.perf_counter()
+    procs, summers = start_with_torch()
+    figures = {"start_8": time.perf_counter() - started}
+
+    restarts: list[float] = []
+    while len(restarts) < 5 and sum(restarts) <= SAMPLING_SECONDS:
+        started = time.perf_counter()
+        procs.stop().get()
+        procs, summers = start_with_torch()
+        restarts.append(time.perf_counter() - started)
+    figures["restart_8"] = median(restarts)
+
+    figures |= time_small_messages(procs.spawn("echo", Echo))
+    figures |= time_tensors(summers)
+    procs.stop().get()
+    return figures
+
+
+def time_large_mesh() -> dict[str, float]:
+    started = time.perf_counter()
+    procs = this_host().spawn_procs({"gpus": LARGE_MESH})
+    echoes = procs.spawn("echo", Echo)
+    check(list(echoes.add_rank.call(0).get().values()), list(range(LARGE_MESH)))
+    figures = {"start_64": time.perf_counter() - started}
+    figures["call_64"] = time_call(echoes, LARGE_MESH, samples=100)
+    procs.stop().get()
+    return figures
+
+
+if __name__ == "__main__":
+    Path(sys.argv[1]).write_text(json.dumps(time_small_mesh() | time_large_mesh()))

@@ -14,6 +14,7 @@ from statistics import median
 from typing import Any
 
 import torch
+
 from monarch.actor import Actor, current_rank, endpoint, this_host
 
 SMALL_MESH = 8

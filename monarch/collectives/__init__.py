@@ -1,0 +1,1 @@
+"""torch.distributed on a mesh: setting up process groups and keeping them in step."""

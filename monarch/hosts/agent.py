@@ -1,0 +1,248 @@
+"""The host agent: it starts, stops and buries the procs of one host, and forwards their output.
+
+It runs no user code and never imports torch, so it answers whatever its procs are doing. It holds the lease:
+a proc lives as long as its owner, which is another proc or the client that launched the agent. The agent
+ends once its client and all procs have gone.
+"""
+
+import contextlib
+import functools
+import os
+import selectors
+import shutil
+import signal
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from monarch.hosts import family, protocol
+from monarch.hosts.servers import ForkServer
+from monarch.logs.capture import Capture, Listener
+from monarch.runtime import messages
+from monarch.runtime.addresses import rank_of
+from monarch.runtime.liveness import ProcessId
+from monarch.runtime.messages import Drain, Ended, Environment, Reply, Shutdown, StartProcs, StopProcs, Watch
+from monarch.runtime.transport import Transport
+
+_CHECK_SECONDS = 0.25
+# With the check above, this keeps the promise that procs end within 5 s of their client.
+_ORPHAN_GRACE = 3.5
+# Waking for every line would cost a chatty proc more than printing it does.
+_READING_PAUSE = 0.005
+
+
+@dataclass
+class _Proc:
+    owner: str | None
+    server: ForkServer | None = None
+    pid: int | None = None
+    stop_reason: str | None = None
+    grace: float | None = None
+    kill_at: float | None = None
+
+
+def main(address: str, client: str, client_process: tuple[int, float]) -> None:
+    Agent(address, client, ProcessId(*client_process)).serve()
+
+
+class Agent:
+    def __init__(self, address: str, client: str, client_process: ProcessId) -> None:
+        family.adopt_orphans()
+        self._folder = os.path.dirname(address)
+        self._client = client
+        self._client_process: ProcessId | None = client_process
+        self._transport = Transport(address)
+        self._capture = Capture(address, self._send)
+        self._procs: dict[str, _Proc] = {}
+        self._ended: dict[str, str] = {}
+        self._watchers: dict[str, set[str]] = {}
+        self._stop_requests: list[StopProcs] = []
+        self._servers: dict[Environment, ForkServer] = {}
+        self._resume_reading_at: float | None = None
+        self._terminated = False
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._transport.inbox.fileno(), selectors.EVENT_READ, self._read_inbox)
+        self._selector.register(self._capture, selectors.EVENT_READ, self._read_output)
+        self._handlers: dict[type, Callable[[Any], None]] = {
+            StartProcs: self._start,
+            StopProcs: self._stop_requested,
+            Watch: self._watch,
+            Drain: self._drain,
+            messages.Listen: self._listen,
+            messages.OutputTaken: lambda taken: self._capture.taken(*taken),
+            messages.Leave: lambda _: self._client_gone(),
+        }
+
+    def serve(self) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminated", True))
+        try:
+            next_check = 0.0
+            self._read_inbox()
+            while self._procs or (self._client_process and not self._terminated):
+                wake_at = min(next_check, self._resume_reading_at or next_check)
+                for key, _ in self._selector.select(wake_at - time.monotonic()):
+                    key.data()
+                now = time.monotonic()
+                if self._resume_reading_at and now >= self._resume_reading_at:
+                    self._resume_reading_at = None
+                    self._selector.register(self._capture, selectors.EVENT_READ, self._read_output)
+                if now >= next_check:
+                    next_check = now + _CHECK_SECONDS
+                    self._check(now)
+        finally:
+            family.kill_children()
+            self._transport.close(linger=0.2)
+        # After a crash the folder stays, for the traceback in its log.
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _send(self, address: str, message: messages.Message) -> None:
+        if address not in self._ended:
+            self._transport.send(address, message)
+
+    def _reply(self, request: StopProcs | Drain) -> None:
+        self._send(request.reply_to, Reply(request.reply_id, 0, messages.RETURNED, messages.NOTHING))
+
+    def _read_inbox(self) -> None:
+        # The socket's descriptor signals only the first of several messages.
+        while (message := self._transport.receive(wait=False)) is not None:
+            self._handlers[type(message)](message)
+
+    def _read_output(self) -> None:
+        if not self._capture.read_ready():
+            self._selector.unregister(self._capture)
+            self._resume_reading_at = time.monotonic() + _READING_PAUSE
+
+    def _drain(self, request: Drain) -> None:
+        self._capture.drain(request.procs)
+        self._reply(request)
+
+    def _listen(self, request: messages.Listen) -> None:
+        for address, rank in zip(request.procs, request.ranks, strict=True):
+            self._capture.listen(address, Listener(request.listener, request.listener_id, rank))
+
+    def _watch(self, request: Watch) -> None:
+        if request.proc in self._ended:
+            self._send(request.watcher, Ended(request.proc, self._ended[request.proc]))
+        else:
+            self._watchers.setdefault(request.proc, set()).add(request.watcher)
+
+    def _start(self, request: StartProcs) -> None:
+        self._procs.update({address: _Proc(request.owner) for address in request.procs})
+        try:
+            server = self._server_for(request.environment)
+            for address in request.procs:
+                self._procs[address].server = server
+                self._capture.open(address, {each: protocol.pipe_path(address, each) for each in (1, 2)})
+                self._capture.listen(address, Listener(request.owner, request.listener_id, rank_of(address)))
+        except OSError as error:
+            self._bury(request.procs, f"could not be started ({error})")
+            return
+        server.start(request.procs)
+        owner = self._procs.get(request.owner)
+        if request.owner in self._ended or (owner and owner.stop_reason):
+            self._stop_owned_by(request.owner, _ORPHAN_GRACE)
+
+    def _server_for(self, environment: Environment) -> ForkServer:
+        if environment not in self._servers:
+            # The latest server stays warm for the next mesh. Older idle ones are not worth their memory.
+            for idle in set(self._servers.values()) - {proc.server for proc in self._procs.values()}:
+                self._end_server(idle)
+            server = self._servers[environment] = ForkServer(environment, self._folder)
+            self._selector.register(
+                server.connection, selectors.EVENT_READ, functools.partial(self._hear, server)
+            )
+            self._selector.register(server.output, selectors.EVENT_READ, server.read_output)
+        return self._servers[environment]
+
+    def _hear(self, server: ForkServer) -> None:
+        if server.connection.closed:
+            return
+        try:
+            kind, address, detail = server.connection.recv()
+        except (EOFError, ConnectionError):
+            self._end_server(server)
+            return
+        proc = self._procs.get(address)
+        if kind == protocol.EXITED:
+            self._bury([address], detail)
+        elif proc is None:
+            family.kill(detail)
+        else:
+            proc.pid = detail
+            self._start_clock(proc)
+
+    def _end_server(self, server: ForkServer) -> None:
+        self._selector.unregister(server.connection)
+        self._selector.unregister(server.output)
+        del self._servers[server.environment]
+        how = server.end()
+        family.kill_children(spare=[each.pid for each in self._servers.values()])
+        lost = [address for address, proc in self._procs.items() if proc.server is server]
+        self._bury(lost, f"ended with its fork server, which {how}")
+
+    def _stop_requested(self, request: StopProcs) -> None:
+        for address in request.procs:
+            self._stop(address, request.reason, request.grace)
+        self._stop_requests.append(request)
+        self._answer_stop_requests()
+
+    def _stop(self, address: str, reason: str, grace: float) -> None:
+        proc = self._procs.get(address)
+        if proc and (proc.grace is None or grace < proc.grace):
+            proc.stop_reason, proc.grace = proc.stop_reason or reason, grace
+            self._start_clock(proc)
+            self._stop_owned_by(address, grace)
+
+    def _start_clock(self, proc: _Proc) -> None:
+        if proc.pid and proc.grace is not None:
+            proc.kill_at = time.monotonic() + proc.grace
+
+    def _stop_owned_by(self, owner: str, grace: float) -> None:
+        for address in [address for address, proc in self._procs.items() if proc.owner == owner]:
+            if proc := self._procs.get(address):
+                self._stop(address, "its owner has ended", grace)
+                if proc.pid:
+                    self._send(address, Shutdown(grace))
+                else:
+                    self._bury([address], "was never started")
+
+    def _client_gone(self) -> None:
+        self._client_process = None
+        self._forget(self._client, "has gone")
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self._client)
+
+    def _check(self, now: float) -> None:
+        if self._client_process and not self._client_process.is_alive():
+            self._client_gone()
+        for address, proc in list(self._procs.items()):
+            if self._terminated and proc.stop_reason is None:
+                self._send(address, Shutdown(_ORPHAN_GRACE))
+                self._stop(address, "its host agent got SIGTERM", _ORPHAN_GRACE)
+            if proc.pid and proc.kill_at and now >= proc.kill_at:
+                family.kill(proc.pid)
+
+    def _bury(self, addresses: Iterable[str], how: str) -> None:
+        for address in addresses:
+            if proc := self._procs.pop(address, None):
+                self._capture.close(address)
+                for path in (address, protocol.pipe_path(address, 1), protocol.pipe_path(address, 2)):
+                    with contextlib.suppress(FileNotFoundError):
+                        os.unlink(path)
+                self._forget(address, f"was stopped ({proc.stop_reason})" if proc.stop_reason else how)
+        self._answer_stop_requests()
+
+    def _forget(self, address: str, reason: str) -> None:
+        self._ended[address] = reason
+        self._transport.disconnect(address)
+        self._capture.forget(address)
+        for watcher in self._watchers.pop(address, ()):
+            self._send(watcher, Ended(address, reason))
+        self._stop_owned_by(address, _ORPHAN_GRACE)
+
+    def _answer_stop_requests(self) -> None:
+        for request in list(self._stop_requests):
+            if self._procs.keys().isdisjoint(request.procs):
+                self._stop_requests.remove(request)
+                self._reply(request)

@@ -1,0 +1,149 @@
+"""A process's dealings with its host agent, which a script or kernel launches when it first needs one."""
+
+import contextlib
+import os
+import site
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+
+from monarch.hosts import interpreter
+from monarch.logs.listen import Listeners
+from monarch.logs.printer import Printer
+from monarch.runtime import addresses, calls, messages
+from monarch.runtime import future as futures
+from monarch.runtime.future import Future
+from monarch.runtime.liveness import ProcessId
+from monarch.runtime.messages import Environment
+from monarch.runtime.node import Node, local_node
+
+STOP_GRACE = 10.0
+_EXIT_GRACE = 3.5
+
+
+def current_environment(preload: Iterable[str], overrides: Mapping[str, str] | None = None) -> Environment:
+    """What a proc that was started now, as a plain child, would inherit."""
+    # Installing or removing a package changes its folder's time, and so retires the old fork server.
+    folders = filter(os.path.isdir, [*site.getsitepackages(), site.getusersitepackages()])
+    return Environment(
+        variables=tuple(sorted({**os.environ, **(overrides or {})}.items())),
+        directory=os.getcwd(),
+        path=tuple(map(str, sys.path)),
+        preload=tuple(preload),
+        package_times=tuple(os.stat(folder).st_mtime_ns for folder in folders),
+    )
+
+
+class HostClient:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self.listeners = Listeners(node)
+        self.printer = Printer(self.listeners)
+        self.agent_process: ProcessId | None = None
+        self.owned: dict[tuple[str, ...], int | None] = {}
+        """The meshes to stop at exit, each with the printer's id for it."""
+        self._agent = addresses.agent_of(node.address)
+        self._launching = threading.Lock()
+        node.on_close.append(self._close)
+
+    def agent(self) -> str:
+        with self._launching:
+            if self._agent is None or (self.agent_process and not self.agent_process.is_alive()):
+                self._agent = self._launch_agent()
+            return self._agent
+
+    def start(self, procs: tuple[str, ...], environment: Environment, listener_id: int) -> None:
+        self._node.send(
+            _agent_of(procs), messages.StartProcs(procs, self._node.address, listener_id, environment)
+        )
+
+    def start_printed(
+        self, count: int, environment: Environment, label: str | None = None
+    ) -> tuple[str, ...]:
+        """Start procs whose output this process prints."""
+        procs = addresses.new_procs(self.agent(), count)
+        listener_id = self.owned[procs] = self.printer.add(count, label)
+        self.start(procs, environment, listener_id)
+        return procs
+
+    def stop(self, procs: tuple[str, ...], reason: str, grace: float = STOP_GRACE) -> Future[None]:
+        """Done when the procs have gone and their output has been printed."""
+        for address in procs:
+            # Sent from here, so that it follows what this process has already sent them.
+            self._node.send(address, messages.Shutdown(grace))
+        gone = calls.request(
+            calls.single("stop", _agent_of(procs)),
+            lambda reply_to, reply_id, _: messages.StopProcs(procs, reason, grace, reply_to, reply_id),
+        )
+        # If the agent has died instead of answering, so have the procs.
+        stopped: Future[None] = futures.pending()
+
+        def finish() -> None:
+            self.printer.remove(
+                self.owned.pop(procs, None) or 0, lambda: futures.settle(stopped, lambda: None)
+            )
+
+        gone.when_done(finish)
+        return stopped
+
+    def listen(self, procs: Sequence[str], listener_id: int) -> None:
+        """Take over the output of procs, numbered as they are given."""
+        request = messages.Listen(tuple(procs), tuple(range(len(procs))), self._node.address, listener_id)
+        self._node.send(_agent_of(procs), request)
+
+    def drain(self, procs: Sequence[str]) -> Future[None]:
+        """Done when all that the procs have written so far has been passed to its listener."""
+        return calls.request(
+            calls.single("drain", _agent_of(procs)),
+            lambda reply_to, reply_id, _: messages.Drain(tuple(procs), reply_to, reply_id),
+        )
+
+    def _launch_agent(self) -> str:
+        address = addresses.new_agent()
+        arguments = (address, self._node.address, ProcessId.of(os.getpid()))
+        with open(f"{address}-log", "wb") as log:
+            launched = subprocess.run(
+                interpreter.command("monarch.hosts.daemon", list(map(os.path.abspath, sys.path)), *arguments),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                cwd="/",
+                start_new_session=True,
+                check=False,
+            )
+        if launched.returncode:
+            raise RuntimeError(f"The host agent could not start; see {log.name}")
+        self.agent_process = ProcessId.of(int(launched.stdout))
+        self._node.watch_agent(address, self.agent_process)
+        return address
+
+    def _close(self) -> None:
+        if self._agent and self.agent_process:
+            for stopping in [
+                self.stop(procs, "its owner has ended", _EXIT_GRACE) for procs in list(self.owned)
+            ]:
+                with contextlib.suppress(TimeoutError):
+                    stopping.get(STOP_GRACE)
+            self._node.send(self._agent, messages.Leave())
+        self.printer.close()
+
+
+def _agent_of(procs: Sequence[str]) -> str:
+    agent = addresses.agent_of(procs[0])
+    assert agent is not None
+    return agent
+
+
+_clients: weakref.WeakKeyDictionary[Node, HostClient] = weakref.WeakKeyDictionary()
+_creating = threading.Lock()
+
+
+def host_client() -> HostClient:
+    node = local_node()
+    if node not in _clients:
+        with _creating:
+            if node not in _clients:
+                _clients[node] = HostClient(node)
+    return _clients[node]

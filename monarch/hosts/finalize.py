@@ -1,0 +1,59 @@
+"""Ending a proc as Python ends a program, without tearing down every module.
+
+With torch loaded, that teardown takes a third of a second in each proc. This does what programs can observe:
+it joins threads, runs `atexit`, drops the globals of `__main__` and closes files. It also works from another
+thread, when the main one is stuck. CPython's private hooks for this are used nowhere else.
+"""
+
+import atexit
+import contextlib
+import gc
+import io
+import os
+import sys
+import threading
+from typing import NoReturn
+
+from monarch.logs.capture import flush_streams
+from monarch.runtime.node import close_local_node
+
+_THREAD_SECONDS = 0.75
+
+_exiting = threading.Lock()
+
+
+def exit_proc() -> NoReturn:
+    _exiting.acquire()
+    try:
+        joiner = threading.Thread(target=_join_threads, daemon=True)
+        joiner.start()
+        joiner.join(_THREAD_SECONDS)
+        atexit._run_exitfuncs()
+        if threading.current_thread() is threading.main_thread():
+            vars(sys.modules["__main__"]).clear()
+            gc.collect()
+        _close_files()
+        flush_streams()
+        close_local_node()
+    finally:
+        os._exit(0)
+
+
+def _join_threads() -> None:
+    for tell_pool_to_end in reversed(threading._threading_atexits):  # type: ignore[attr-defined]
+        tell_pool_to_end()
+    for thread in threading.enumerate():
+        if not thread.daemon and thread is not threading.main_thread():
+            thread.join()
+
+
+def _close_files() -> None:
+    # The fork server's objects are frozen, so this lists little more than what the proc has made.
+    kinds = (io.TextIOWrapper, io.BufferedIOBase)
+    files = [each for each in gc.get_objects() if issubclass(type(each), kinds)]
+    # Outer layers first: text, then the likes of gzip, then the buffers below them.
+    files.sort(key=lambda file: (type(file) is not io.TextIOWrapper, type(file).__module__ == "_io"))
+    for file in files:
+        with contextlib.suppress(OSError, ValueError):
+            if file.writable() and file.fileno() > 2:
+                file.close()

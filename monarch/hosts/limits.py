@@ -1,0 +1,45 @@
+"""What this machine can hold."""
+
+import os
+from pathlib import Path
+
+import psutil
+
+from monarch.runtime.transport import allow_many_descriptors
+
+MOST_PROCS = 512
+_BYTES_PER_PROC = 20 << 20
+_DESCRIPTORS_PER_PROC = 6
+
+
+def check_room_for(count: int) -> None:
+    """Refuse at once what would otherwise fail half-way, or take the machine down."""
+    memory, descriptors = free_memory(), allow_many_descriptors()
+    limits = {
+        MOST_PROCS: "that is the limit for a host",
+        memory // _BYTES_PER_PROC: f"it has {memory / 2**30:.1f} GiB of free memory",
+        (descriptors - 64) // _DESCRIPTORS_PER_PROC: f"`ulimit -Hn` allows only {descriptors} open files",
+    }
+    if count > (most := min(limits)):
+        raise ValueError(
+            f"This machine can hold {most} processes, not {count}: {limits[most]}. Ask for fewer."
+        )
+
+
+def free_memory() -> int:
+    available: int = psutil.virtual_memory().available
+    limit = _cgroup("memory.max")
+    return min(available, limit[0]) if limit else available
+
+
+def cpu_count() -> int:
+    """The cores that this process may use, within its affinity and its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota = _cgroup("cpu.max")
+    return min(cores, max(1, quota[0] // quota[1])) if quota else cores
+
+
+def _cgroup(name: str) -> list[int] | None:
+    setting = Path("/sys/fs/cgroup", name)
+    words = setting.read_text().split() if setting.exists() else []
+    return [int(word) for word in words] if words and words[0] != "max" else None

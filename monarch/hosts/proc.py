@@ -1,0 +1,64 @@
+"""The life of a proc, from just after its fork."""
+
+import ctypes
+import faulthandler
+import gc
+import io
+import os
+import signal
+import sys
+import threading
+from typing import NoReturn
+
+from monarch.hosts import finalize
+from monarch.runtime import node as nodes
+from monarch.runtime.dispatch import Dispatcher
+from monarch.runtime.memory import libc
+from monarch.runtime.messages import Shutdown
+
+_LINE_BUFFERED = 1
+
+
+def prepare_streams() -> None:
+    """Send output on a line at a time, from Python and from C. The stream objects stay: loggers hold them."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(
+                encoding="utf-8", errors="backslashreplace", line_buffering=True, write_through=False
+            )
+    if sys.platform == "linux":
+        libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, _LINE_BUFFERED, ctypes.c_size_t(0))
+
+
+def main(address: str) -> NoReturn:
+    prepare_streams()
+    _reseed()
+    gc.enable()
+    faulthandler.enable(2, all_threads=False)
+    # Not SIG_IGN, which the proc's children would inherit.
+    signal.signal(signal.SIGINT, lambda *_: None)
+    node = nodes.Node(address, tick_seconds=2.0)
+    dispatcher = Dispatcher(node)
+    stopping = threading.Lock()
+
+    def stop(grace: float) -> None:
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)  # Ends a running cell.
+        if not dispatcher.stop(grace / 2):
+            finalize.exit_proc()
+
+    def on_shutdown(shutdown: Shutdown) -> None:
+        if stopping.acquire(blocking=False):
+            threading.Thread(target=stop, args=shutdown, name="monarch-stop", daemon=True).start()
+
+    node.handlers[Shutdown] = on_shutdown
+    nodes.install(node)
+    dispatcher.lend_main_thread()
+    finalize.exit_proc()
+
+
+def _reseed() -> None:
+    """Forks share their generators' states. Only the standard `random` reseeds itself."""
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(int.from_bytes(os.urandom(8)) >> 1)
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed(list(os.urandom(16)))

@@ -1,0 +1,108 @@
+"""Meshes of hosts and of procs."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any, Self, TypeVar, cast
+
+from monarch.hosts import limits
+from monarch.hosts.client import current_environment, host_client
+from monarch.runtime import actor_mesh, calls
+from monarch.runtime.actor import Actor
+from monarch.runtime.future import Creation, Future
+from monarch.runtime.shape import Extent, MeshView, Shape
+
+A = TypeVar("A", bound=Actor)
+
+
+class ProcMesh(MeshView, Creation):
+    """A labelled array of processes. Slices and copies sent in messages are references: they cannot stop it."""
+
+    def __init__(self, shape: Shape, procs: tuple[str, ...], is_owner: bool = False) -> None:
+        self._shape = shape
+        self._procs = procs
+        self._is_owner = is_owner
+        self._stopped: Future[None] | None = None
+
+    @property
+    def addresses(self) -> tuple[str, ...]:
+        """Where this view's procs are, in rank order."""
+        return tuple(self._procs[rank] for rank in self._shape.ranks)
+
+    @property
+    def initialized(self) -> Future[bool]:
+        """True once every proc is running."""
+        return calls.ping(calls.Target("spawn_procs", self._shape, self.addresses)).then(lambda _: True)
+
+    def spawn(self, name: str, actor_class: type[A], /, *args: Any, **kwargs: Any) -> A:
+        """Create `actor_class(*args, **kwargs)` on each proc. Returns an `ActorMesh`, typed as the class."""
+        return self._spawn(name, actor_class, args, kwargs)
+
+    def spawn_on_main_thread(self, name: str, actor_class: type[A], /, *args: Any, **kwargs: Any) -> A:
+        """Like `spawn`, for an actor that needs signals. It replaces any other that has the main thread."""
+        return self._spawn(name, actor_class, args, kwargs, on_main_thread=True)
+
+    def stop(self, reason: str = "stopped by client") -> Future[None]:
+        """End the processes and their children. It starts at once, and may be called again."""
+        if not self._is_owner:
+            raise ValueError(
+                "This ProcMesh is a slice or a copy. Only the one from spawn_procs can be stopped."
+            )
+        self._stopped = self._stopped or host_client().stop(self._procs, reason)
+        return self._stopped
+
+    def _spawn(
+        self, name: str, actor_class: type[A], args: Any, kwargs: Any, on_main_thread: bool = False
+    ) -> A:
+        if self._stopped:
+            raise RuntimeError("`ProcMesh` has already been stopped")
+        return cast(
+            A, actor_mesh.spawn(name, actor_class, (args, kwargs), self._shape, self._procs, on_main_thread)
+        )
+
+    def _view(self, shape: Shape) -> Self:
+        return type(self)(shape, self._procs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._shape, self._procs)
+
+    def __repr__(self) -> str:
+        return f"ProcMesh({self.extent})"
+
+
+class HostMesh(MeshView):
+    """Machines on which procs can be started."""
+
+    def __init__(self, shape: Shape) -> None:
+        self._shape = shape
+
+    def spawn_procs(self, per_host: Mapping[str, int] | None = None) -> ProcMesh:
+        """Start processes, as in `spawn_procs({"gpus": 4})`. The mesh is returned, and usable, at once.
+
+        They inherit this process's environment, directory and `sys.path`.
+        """
+        extent = checked_extent({**self.sizes, **(per_host or {})})
+        preload = [module for module in ("torch", "torch._dynamo") if module in sys.modules]
+        procs = host_client().start_printed(extent.nelements, current_environment(preload))
+        return ProcMesh(Shape.whole(extent), procs, is_owner=True)
+
+    def _view(self, shape: Shape) -> Self:
+        return type(self)(shape)
+
+    def __repr__(self) -> str:
+        return f"HostMesh({self.extent})"
+
+
+def this_host() -> HostMesh:
+    """The machine that the caller runs on. It has no dimensions."""
+    return HostMesh(Shape.whole(Extent([], [])))
+
+
+def checked_extent(sizes: Mapping[str, int]) -> Extent:
+    for label, size in sizes.items():
+        if not isinstance(label, str) or not isinstance(size, int) or size < 1:
+            raise ValueError(
+                f"{label}={size!r} is not a dimension: its size must be a whole number, at least 1."
+            )
+    extent = Extent.of(sizes.items())
+    limits.check_room_for(extent.nelements)
+    return extent

@@ -1,0 +1,1 @@
+"""What procs print: merging equal lines, and showing them with their ranks."""

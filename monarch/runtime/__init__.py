@@ -1,0 +1,1 @@
+"""Shapes, messages, transport, serialisation, futures and dispatch."""

@@ -1,0 +1,158 @@
+"""Moving payloads between processes: small ones inside the message, large ones through shared memory.
+
+The sender copies a large payload into a segment, an anonymous file that needs no room in /dev/shm and
+vanishes with the process. Each receiver copies it out into ordinary memory and sends `Release`, and the
+segment is then reused. Receivers never keep it mapped: a mapped tensor cannot be resized, and would see the
+next message.
+"""
+
+import contextlib
+import mmap
+import os
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+
+from monarch.runtime import memory
+from monarch.runtime.messages import Wire
+from monarch.runtime.serialize import Payload
+from monarch.runtime.tensors import Span
+
+SHARED_FROM = 256 << 10
+_MOST_SEGMENTS = 32
+_IDLE_SECONDS = 5.0
+_CAN_SHARE = hasattr(os, "memfd_create")
+
+
+class _Segment:
+    def __init__(self, size: int) -> None:
+        self.descriptor = os.memfd_create("monarch")
+        os.ftruncate(self.descriptor, size)
+        self.inode = os.fstat(self.descriptor).st_ino
+        self.pages = mmap.mmap(self.descriptor, size)
+        self.readers: set[str] = set()
+        self.idle_since = 0.0
+
+    def write(self, parts: Iterable[memoryview]) -> None:
+        offset = 0
+        for part in parts:
+            self.pages[offset : offset + len(part)] = part
+            offset += len(part)
+
+    def close(self) -> None:
+        self.pages.close()
+        os.close(self.descriptor)
+
+
+class SegmentPool:
+    """The segments of one sending process."""
+
+    def __init__(self, address: str) -> None:
+        self._address = address
+        self._segments: dict[int, _Segment] = {}
+        self._changed = threading.Condition()
+
+    def pack(self, payload: Payload, receivers: Sequence[str]) -> Wire:
+        """Copy a payload, so that later changes to the value do not reach the receivers."""
+        if not payload.buffers and len(payload.stream) < SHARED_FROM:
+            return bytes(payload.stream)
+        buffers = [memoryview(payload.stream), *payload.buffers]
+        parts = [buffer.view() if isinstance(buffer, Span) else buffer for buffer in buffers]
+        sizes = [len(part) for part in parts]
+        starts = [buffer.start if isinstance(buffer, Span) else None for buffer in buffers]
+        segment = self._reserve(sum(sizes), receivers)
+        if segment is None:
+            return sizes, starts, [bytes(part) for part in parts]
+        try:
+            segment.write(parts)
+        except BaseException:
+            for receiver in receivers:
+                self.release(receiver, segment.inode)
+            raise
+        return sizes, starts, (self._address, os.getpid(), segment.descriptor, segment.inode)
+
+    def release(self, reader: str, inode: int | None = None) -> None:
+        """Note that a process is done with one segment, or with all of them."""
+        with self._changed:
+            for segment in self._segments.values():
+                if reader in segment.readers and inode in (None, segment.inode):
+                    segment.readers.remove(reader)
+                    segment.idle_since = time.monotonic()
+            self._changed.notify_all()
+
+    def trim(self, idle_seconds: float = _IDLE_SECONDS) -> None:
+        """Give back the memory of segments that are no longer being reused."""
+        with self._changed:
+            for segment in list(self._segments.values()):
+                if not segment.readers and time.monotonic() - segment.idle_since >= idle_seconds:
+                    self._segments.pop(segment.inode).close()
+
+    def wait_until_read(self, timeout: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not any(each.readers for each in self._segments.values()), timeout)
+
+    def _reserve(self, size: int, receivers: Sequence[str]) -> _Segment | None:
+        if size < SHARED_FROM or not _CAN_SHARE or not receivers:
+            return None
+        with self._changed:
+            fitting = [
+                each for each in self._segments.values() if not each.readers and len(each.pages) >= size
+            ]
+            if fitting:
+                segment = min(fitting, key=lambda each: len(each.pages))
+            else:
+                self.trim(idle_seconds=0)
+                if len(self._segments) >= _MOST_SEGMENTS:
+                    return None
+                # Pages cost nothing until they are written, and the next message may be a little larger.
+                segment = _Segment(size + size // 4)
+                self._segments[segment.inode] = segment
+            segment.readers.update(receivers)
+            return segment
+
+
+def segment_of(wire: Wire) -> tuple[str, int] | None:
+    """The sender to release, and the segment, if the payload is in shared memory."""
+    if isinstance(wire, bytes) or isinstance(wire[2], list):
+        return None
+    return wire[2][0], wire[2][3]
+
+
+def unpack(wire: Wire) -> Payload:
+    if isinstance(wire, bytes):
+        return Payload(wire)
+    sizes, starts, source = wire
+    buffers = [
+        memory.allocate(size) if start is None else Span.allocate(start, size)
+        for size, start in zip(sizes, starts, strict=True)
+    ]
+    views = [buffer.view() if isinstance(buffer, Span) else buffer for buffer in buffers]
+    if isinstance(source, list):
+        for view, data in zip(views, source, strict=True):
+            view[:] = data
+    else:
+        with _open_segment(*source[1:]) as descriptor:
+            _read(descriptor, views)
+    return Payload(views[0], buffers[1:])
+
+
+@contextlib.contextmanager
+def _open_segment(pid: int, number: int, inode: int) -> Iterator[int]:
+    descriptor = os.open(f"/proc/{pid}/fd/{number}", os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        if os.fstat(descriptor).st_ino != inode:
+            raise FileNotFoundError(f"process {pid} no longer holds the message")
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _read(descriptor: int, views: Iterable[memoryview]) -> None:
+    offset = 0
+    for view in views:
+        while view:  # One read moves 2 GiB at most.
+            count = os.preadv(descriptor, [view], offset)
+            if not count:
+                raise EOFError("the shared memory ended before the message did")
+            view = view[count:]
+            offset += count

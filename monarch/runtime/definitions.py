@@ -1,0 +1,135 @@
+"""Classes and functions that travel by value: those from cells, and from a script's `__main__`.
+
+Left to itself, cloudpickle overwrites a class whenever a copy of it arrives, even in the process that defined
+it, which resets its attributes and cuts its methods off from their live globals. So each definition has an
+id here, and one that arrives where it is already known resolves to the known object, unchanged unless the
+`Arrival` says otherwise. A definition's source travels with it, for tracebacks and `inspect`.
+
+This is the only module that knows the layout of cloudpickle's reduce tuples.
+"""
+
+import linecache
+import marshal
+import types
+import weakref
+from collections.abc import Callable, Collection
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from monarch.runtime.addresses import token
+
+_ids: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+_known: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+_copies: weakref.WeakSet[Any] = weakref.WeakSet()
+_unfinished: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """How the definitions in one message are taken in."""
+
+    refresh_copies: bool = False
+    """Bring known classes up to date, unless they were defined in this process."""
+
+    refresh: Collection[str] = ()
+    """Ids of definitions to bring up to date in any case."""
+
+    namespace: dict[str, Any] | None = field(default=None, repr=False)
+    """Live globals for functions from `__main__`, which otherwise get a snapshot of the sender's."""
+
+    offer_globals: Callable[[dict[str, Any]], None] | None = None
+    """With `namespace`: is offered the sender's values for the globals that each such function uses."""
+
+
+arrival: ContextVar[Arrival] = ContextVar("arrival", default=Arrival())  # noqa: B039 (frozen)
+
+
+def id_of(definition: Any) -> str:
+    known = _ids.get(definition)
+    if known is None:
+        known = _ids.setdefault(definition, token() + token())
+        _known[known] = definition
+    return known
+
+
+def claim(definition: type, shared_id: str) -> None:
+    """Give a class that was just defined the id that it also has in other processes that ran the same code."""
+    if definition not in _ids:
+        _ids[definition] = shared_id
+        _known[shared_id] = definition
+
+
+def defined_here() -> dict[str, Any]:
+    """The definitions of this process that others may have, by id. They can send these back as an id alone."""
+    return {name: definition for name, definition in list(_known.items()) if definition not in _copies}
+
+
+def reduce(definition: Any, by_value: tuple[Any, ...], receiver_has: Collection[str]) -> Any:
+    """Wrap what cloudpickle reduced a class or function to."""
+    if len(by_value) < 6:  # A built-in type, by name.
+        return by_value
+    make, arguments, state, _, _, set_state = by_value
+    is_function = isinstance(definition, types.FunctionType)
+    # A closure holds state, so it is a value like any other object.
+    name = None if is_function and definition.__closure__ else id_of(definition)
+    if name in receiver_has:
+        return _look_up, (name,)
+    return _arrive, (name, make, arguments), (set_state, state), None, None, _finish
+
+
+def reduce_code(code: types.CodeType) -> Any:
+    """Unlike cloudpickle's, this keeps the name of the file, and brings the text if that is a cell."""
+    # IPython registers cells with no modification time, as there is no file to compare them with.
+    entry: tuple[Any, ...] = linecache.cache.get(code.co_filename, ())
+    return _load_code, (marshal.dumps(code), entry if len(entry) == 4 and entry[1] is None else None)
+
+
+def _load_code(marshalled: bytes, source: tuple[Any, ...] | None) -> types.CodeType:
+    code: types.CodeType = marshal.loads(marshalled)
+    if source:
+        linecache.cache.setdefault(code.co_filename, source)
+    return code
+
+
+def _look_up(name: str) -> Any:
+    return _known[name]
+
+
+def _arrive(name: str | None, make: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    known = _known.get(name) if name else None
+    if known is not None and known not in _copies:
+        return known
+    if isinstance(code := arguments[0], types.CodeType):
+        namespace = arrival.get().namespace
+        if namespace is not None and arguments[1].get("__name__") == "__main__":
+            arguments = (code, namespace, *arguments[2:])
+        # Unless its globals are live, each copy of a function has its own snapshot of them.
+        if known is not None and known.__globals__ is not arguments[1]:
+            known = None
+    if known is not None:
+        return known
+    definition = make(*arguments)
+    _copies.add(definition)
+    _unfinished.add(definition)
+    if name:
+        _ids[definition] = name
+        _known[name] = definition
+    return definition
+
+
+def _finish(definition: Any, packed: tuple[Callable[[Any, Any], object], Any]) -> None:
+    set_state, state = packed
+    rules = arrival.get()
+    is_copy = definition in _copies
+    if rules.offer_globals and getattr(definition, "__globals__", None) is rules.namespace:
+        carried, state[1]["__globals__"] = state[1]["__globals__"], {}
+        if is_copy:
+            rules.offer_globals(carried)
+    if (
+        definition in _unfinished
+        or (is_copy and rules.refresh_copies)
+        or _ids.get(definition) in rules.refresh
+    ):
+        set_state(definition, state)
+        _unfinished.discard(definition)

@@ -1,0 +1,85 @@
+"""Errors that cross processes."""
+
+import traceback
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NamedTuple, TypeVar
+
+from monarch.runtime.serialize import Payload, dump
+from monarch.runtime.shape import Point
+
+K = TypeVar("K", bound=Hashable)
+
+
+class ActorError(Exception):
+    """An endpoint raised, and its actor lives on. `exception` is what the first failed rank raised."""
+
+    def __init__(self, exception: BaseException, message: str = "", points: Iterable[Point] = ()) -> None:
+        super().__init__(message or f"A remote actor call has failed: {exception!r}")
+        self.exception = exception
+        self.points = list(points)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.exception, str(self), self.points)
+
+
+class SupervisionError(RuntimeError):
+    """An actor cannot answer: it failed, it was stopped, or its process ended."""
+
+    proc_ended: str | None = None
+    """How the process ended, if it has, as in "was killed by SIGKILL"."""
+
+
+class Raised(NamedTuple):
+    """An exception in a form that always arrives, whether or not the exception itself can be pickled."""
+
+    summary: str
+    report: str
+    exception: Payload | None
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Raised":
+        try:
+            exception = dump(error)
+        except Exception:  # Pickling runs user code. The report stands in for the exception.
+            exception = None
+        return cls(summarize(error), format_exception(error), exception)
+
+    def load(self) -> BaseException:
+        if self.exception is not None:
+            try:
+                error: BaseException = self.exception.load()
+                return error
+            except Exception as cause:  # So does unpickling, as when `__init__` takes other arguments.
+                return RuntimeError(f"{self.summary} (it could not be unpickled: {summarize(cause)})")
+        return RuntimeError(f"{self.summary} (it could not be pickled)")
+
+
+def summarize(error: BaseException) -> str:
+    """The type and message, as the last line of a traceback shows them."""
+    lines = traceback.format_exception_only(error)
+    return next(line for line in lines if not line.startswith(" ")).rstrip()
+
+
+def is_runtime_file(filename: str) -> bool:
+    return filename.startswith(_PACKAGE)
+
+
+def format_exception(error: BaseException, hide: Callable[[str], bool] = is_runtime_file) -> str:
+    """A traceback, with its causes, less the frames of the files that `hide` picks."""
+    report = traceback.TracebackException.from_exception(error)
+    parts = [report]
+    for part in parts:
+        part.stack[:] = [frame for frame in part.stack if not hide(frame.filename)]
+        parts += filter(None, [part.__cause__, part.__context__, *(part.exceptions or ())])
+    return "".join(report.format()).rstrip()
+
+
+def group_ranks(values: Iterable[tuple[int, K]]) -> dict[K, list[int]]:
+    """The ranks that have each distinct value, in order of first appearance."""
+    groups: dict[K, list[int]] = {}
+    for rank, value in values:
+        groups.setdefault(value, []).append(rank)
+    return groups
+
+
+_PACKAGE = __file__.removesuffix("runtime/errors.py")

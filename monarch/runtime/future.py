@@ -1,0 +1,172 @@
+"""A result that will arrive, readable from any thread or event loop."""
+
+import asyncio
+import contextlib
+import math
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Generator
+from typing import Any, Generic, Self, TypeVar
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+class Future(Generic[T]):
+    """The outcome of a call. Read it with `get()` or `await`, as often as you like.
+
+    It is settled with a function, which the first reader runs. That keeps unpickling, which can run any
+    code, off the thread that receives messages.
+    """
+
+    __slots__ = ("_callbacks", "_error", "_lock", "_produce", "_reading", "_settled", "_value")
+
+    _callbacks: list[Callable[[], object]]
+    _error: BaseException | None
+    _lock: threading.Lock
+    _produce: Callable[[], T] | None
+    _reading: threading.RLock
+    _settled: bool
+    _value: T
+
+    def __init__(self) -> None:
+        raise TypeError("a Future cannot be constructed; calls such as `actor.method.call()` return one")
+
+    def done(self) -> bool:
+        return self._settled
+
+    def get(self, timeout: float | None = None) -> T:
+        """Wait for the value, or raise the error. After a `TimeoutError` the Future can be read again."""
+        self._wait(timeout)
+        if error := self._read():
+            raise error.with_traceback(None)
+        return self._value
+
+    result = get
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        """Wait, and return the error if there is one."""
+        self._wait(timeout)
+        return self._read()
+
+    def as_asyncio(self) -> "asyncio.Future[T]":
+        """A future of the running loop. Cancelling it does not cancel the work."""
+        loop = asyncio.get_running_loop()
+        waiter: asyncio.Future[T] = loop.create_future()
+
+        def finish() -> None:
+            if waiter.cancelled():
+                return
+            if error := self._read():
+                waiter.set_exception(error)
+            else:
+                waiter.set_result(self._value)
+
+        self.when_done(lambda: call_in_loop(loop, finish))
+        return waiter
+
+    def __await__(self) -> Generator[Any, None, T]:
+        if self._settled:
+            return self.get()
+        return (yield from self.as_asyncio().__await__())
+
+    def when_done(self, callback: Callable[[], object]) -> None:
+        """Run a callback on whichever thread settles the Future. It must neither block nor raise."""
+        with self._lock:
+            if not self._settled:
+                self._callbacks.append(callback)
+                return
+        callback()
+
+    def then(self, convert: Callable[[T], U]) -> "Future[U]":
+        """A Future of the converted value."""
+        converted: Future[U] = pending()
+        self.when_done(lambda: settle(converted, lambda: convert(self.get())))
+        return converted
+
+    def _wait(self, timeout: float | None) -> None:
+        if timeout is not None and not 0 <= timeout < math.inf:
+            raise ValueError(f"timeout must be a finite number of seconds, at least 0, not {timeout}")
+        if self._settled:
+            return
+        _warn_if_blocking_a_loop()
+        gate = threading.Lock()
+        gate.acquire()
+        self.when_done(gate.release)
+        if not gate.acquire(timeout=-1 if timeout is None else timeout):
+            with self._lock:
+                if not self._settled:
+                    self._callbacks.remove(gate.release)
+                    raise TimeoutError(f"no result after {timeout} s")
+
+    def _read(self) -> BaseException | None:
+        with self._reading:
+            if self._produce is not None:
+                try:
+                    self._value = self._produce()
+                except Exception as error:  # Unpickling runs user code. Every reader gets the error.
+                    self._error = error
+                self._produce = None
+        return self._error
+
+
+def pending() -> Future[Any]:
+    future: Future[Any] = object.__new__(Future)
+    future._callbacks = []
+    future._error = future._produce = None
+    future._lock = threading.Lock()
+    future._reading = threading.RLock()
+    future._settled = False
+    return future
+
+
+def settle(future: Future[T], produce: Callable[[], T]) -> None:
+    """Give a Future its outcome: what `produce` returns or raises. Only the first outcome counts."""
+    with future._lock:
+        if future._settled:
+            return
+        future._produce = produce
+        future._settled = True
+        callbacks, future._callbacks = future._callbacks, []
+    for callback in callbacks:
+        callback()
+
+
+def fail(future: Future[Any], error: Exception) -> None:
+    def raise_error() -> None:
+        raise error
+
+    settle(future, raise_error)
+
+
+def call_in_loop(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: object) -> None:
+    """Schedule a callback from another thread. If the loop has closed, nobody is waiting for it."""
+    with contextlib.suppress(RuntimeError):
+        loop.call_soon_threadsafe(callback, *args)
+
+
+class Creation:
+    """Something that is returned before it exists. `await x` and `x.get()` wait for it, and return it."""
+
+    @property
+    def initialized(self) -> Future[Any]:
+        raise NotImplementedError
+
+    def get(self, timeout: float | None = None) -> Self:
+        self.initialized.get(timeout)
+        return self
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        yield from self.initialized.__await__()
+        return self
+
+
+def _warn_if_blocking_a_loop() -> None:
+    if asyncio._get_running_loop() is None:
+        return
+    # A notebook's cells always run inside a loop, where blocking is what the user expects.
+    ipython = sys.modules.get("IPython")
+    if ipython and ipython.get_ipython() and threading.current_thread() is threading.main_thread():
+        return
+    warnings.warn("Future.get() blocks the running event loop; use `await` instead", stacklevel=4)

@@ -1,0 +1,174 @@
+"""Everything that travels between processes.
+
+An address is the path of a process's socket. A `Wire` is a user's value, serialised (see `bulk.pack`).
+"""
+
+import pickle
+from typing import Any, NamedTuple
+
+from monarch.runtime.shape import Dims
+
+Wire = bytes | tuple[Any, ...]
+
+# The status of a reply, and what its body then is.
+RETURNED = 0  # the value
+RAISED = 1  # an `errors.Raised`: the endpoint raised, and the actor lives
+FAILED = 2  # a sentence on why the actor cannot answer
+
+
+class Spawn(NamedTuple):
+    actor: str
+    position: int
+    dims: Dims
+    on_main_thread: bool
+    is_async: bool
+    body: Wire
+
+
+class Call(NamedTuple):
+    actor: str
+    method: str
+    is_control: bool
+    reply_to: str | None
+    reply_id: int
+    position: int
+    dims: Dims
+    body: Wire
+
+
+class Reply(NamedTuple):
+    reply_id: int
+    position: int
+    status: int
+    body: Wire
+
+
+class Ping(NamedTuple):
+    reply_to: str
+    reply_id: int
+    position: int
+
+
+class Release(NamedTuple):
+    """A receiver has copied a message out of the sender's shared memory."""
+
+    segment: int
+    receiver: str
+
+
+class Shutdown(NamedTuple):
+    """Asks a proc to end. It will be killed after `grace` seconds."""
+
+    grace: float
+
+
+class Leave(NamedTuple):
+    """Tells an agent that its client is done with it."""
+
+
+class Watch(NamedTuple):
+    """Asks an agent to send `Ended` when one of its procs has ended, or at once if it has."""
+
+    proc: str
+    watcher: str
+
+
+class Ended(NamedTuple):
+    proc: str
+    reason: str
+
+
+class Environment(NamedTuple):
+    """All that a proc inherits. Procs share a fork server only if theirs are equal."""
+
+    variables: tuple[tuple[str, str], ...]
+    directory: str
+    path: tuple[str, ...]
+    preload: tuple[str, ...]
+    package_times: tuple[int, ...]
+
+
+class StartProcs(NamedTuple):
+    """Asks an agent for procs that live as long as `owner`, which also gets their output."""
+
+    procs: tuple[str, ...]
+    owner: str
+    listener_id: int
+    environment: Environment
+
+
+class StopProcs(NamedTuple):
+    """Follows `Shutdown`: asks the agent to enforce it, and to reply once the procs have gone."""
+
+    procs: tuple[str, ...]
+    reason: str
+    grace: float
+    reply_to: str
+    reply_id: int
+
+
+class Listen(NamedTuple):
+    """Asks an agent to send procs' output to `listener`, under these ranks, for as long as that lives."""
+
+    procs: tuple[str, ...]
+    ranks: tuple[int, ...]
+    listener: str
+    listener_id: int
+
+
+class Output(NamedTuple):
+    """What procs wrote, as (rank, descriptor, data)."""
+
+    agent: str
+    listener_id: int
+    chunks: list[tuple[int, int, bytes]]
+
+
+class OutputTaken(NamedTuple):
+    """Lets an agent send more: it stops reading when a listener falls behind."""
+
+    listener: str
+    size: int
+
+
+class Drain(NamedTuple):
+    """Asks an agent to send all that procs have written so far, and then to reply."""
+
+    procs: tuple[str, ...]
+    reply_to: str
+    reply_id: int
+
+
+Message = (
+    Spawn
+    | Call
+    | Reply
+    | Ping
+    | Release
+    | Shutdown
+    | Leave
+    | Watch
+    | Ended
+    | StartProcs
+    | StopProcs
+    | Listen
+    | Output
+    | OutputTaken
+    | Drain
+)
+
+_KINDS = Message.__args__
+_TAGS = {kind: tag for tag, kind in enumerate(_KINDS)}
+
+NOTHING = pickle.dumps(None)
+
+
+def encode(message: Message) -> bytes:
+    # Plain tuples pickle several times faster than named ones.
+    return pickle.dumps((_TAGS[type(message)], tuple(message)), 5)
+
+
+def decode(frame: bytes) -> Message:
+    tag, fields = pickle.loads(frame)
+    message: Message = tuple.__new__(_KINDS[tag], fields)
+    return message

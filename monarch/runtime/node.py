@@ -1,0 +1,220 @@
+"""This process's place in the runtime: its address, and the one thread that receives its messages.
+
+That thread never runs user code. It hands calls to actors' threads and replies to futures, so a busy actor
+delays neither another actor nor a control message.
+"""
+
+import atexit
+import itertools
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from monarch.runtime import addresses, bulk, messages
+from monarch.runtime.liveness import ProcessId
+from monarch.runtime.messages import Ended, Message, Ping, Release, Reply, Watch, Wire
+from monarch.runtime.serialize import Payload, dump
+from monarch.runtime.transport import Transport
+
+logger = logging.getLogger("monarch")
+
+_TICK_SECONDS = 0.25
+_CLOSING_SECONDS = 1.0
+
+
+class Sink:
+    """Takes the replies to one id, on the receiving thread. No method may block."""
+
+    def deliver(self, position: int, status: int, payload: Payload) -> None:
+        raise NotImplementedError
+
+    def proc_ended(self, address: str, reason: str) -> None:
+        """A process has ended, and will send nothing more."""
+
+    def tick(self) -> None:
+        """Called a few times a second, while the sink is in `Node.ticking`."""
+
+
+class Node:
+    def __init__(self, address: str, tick_seconds: float = _TICK_SECONDS) -> None:
+        self.address = address
+        self.ended: dict[str, str] = {}
+        self.sinks: dict[int, Sink] = {}
+        self.ticking: set[Sink] = set()
+        self.segments = bulk.SegmentPool(address)
+        self.on_close: list[Callable[[], None]] = []
+        self.handlers: dict[type, Callable[[Any], object]] = {
+            Reply: self._take_reply,
+            Ping: lambda ping: self.send(
+                ping.reply_to, Reply(*ping[1:], messages.RETURNED, messages.NOTHING)
+            ),
+            Release: lambda release: self.segments.release(release.receiver, release.segment),
+            Ended: lambda ended: self._proc_ended(*ended),
+        }
+        self._ids = itertools.count(1)
+        self._agents: dict[str, ProcessId] = {}
+        self._procs: set[str] = set()
+        self._routing = threading.RLock()
+        self._tick_seconds = tick_seconds
+        self._open = True
+        self._transport = Transport(address)
+        self._transport.inbox.rcvtimeo = int(tick_seconds * 1000)
+        self._thread = threading.Thread(target=self._serve, name="monarch-receiver", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def new_id(self) -> int:
+        return next(self._ids)
+
+    def add_sink(self, sink: Sink) -> int:
+        reply_id = next(self._ids)
+        self.sinks[reply_id] = sink
+        return reply_id
+
+    def send(self, address: str, message: Message) -> None:
+        """Send without waiting. A message to a process that has ended is dropped."""
+        with self._routing:
+            if self._transport.has_route(address) or self._may_connect(address):
+                self._transport.send(address, message)
+
+    def pack(self, payload: Payload, receivers: Sequence[str]) -> Wire:
+        wire = self.segments.pack(payload, receivers)
+        if type(wire) is not bytes:
+            for address in receivers:
+                if address in self.ended:
+                    self.segments.release(address)
+        return wire
+
+    def unpack(self, wire: Wire) -> Payload:
+        """Copy a payload out of a message. If that fails, loading the payload raises the error."""
+        if type(wire) is bytes:
+            return Payload(wire)
+        try:
+            return bulk.unpack(wire)
+        except (OSError, EOFError, ImportError, MemoryError, RuntimeError) as error:
+            return dump(_Unreadable(f"a message's data could not be received: {error}"))
+        finally:
+            if segment := bulk.segment_of(wire):
+                self.send(segment[0], Release(segment[1], self.address))
+
+    def reply(self, address: str, reply_id: int, position: int, status: int, payload: Payload) -> None:
+        self.send(address, Reply(reply_id, position, status, self.pack(payload, (address,))))
+
+    def watch_agent(self, agent: str, process: ProcessId) -> None:
+        """Notice if an agent dies, since it cannot then report that its procs have."""
+        self._agents[agent] = process
+
+    def close(self) -> None:
+        for finish in reversed(self.on_close):
+            finish()
+        self.segments.wait_until_read(_CLOSING_SECONDS)
+        self._open = False
+        self._transport.send(self.address, Release(0, ""))  # Any message wakes the thread.
+        self._thread.join()
+        self._transport.close(_CLOSING_SECONDS)
+        self.segments.trim(idle_seconds=0)
+
+    def _may_connect(self, address: str) -> bool:
+        if address in self.ended:
+            return False
+        if agent := addresses.agent_of(address):
+            self._procs.add(address)
+            if agent in self.ended:
+                self._transport.send(self.address, Ended(address, self.ended[agent]))
+                return False
+            self._transport.send(agent, Watch(address, self.address))
+        return True
+
+    def _serve(self) -> None:
+        receive, handlers, clock = self._transport.receive, self.handlers, time.monotonic
+        next_tick = 0.0
+        while self._open:
+            try:
+                if (message := receive()) is not None:
+                    handlers[type(message)](message)
+                    del message  # It may be large, and the next one far off.
+                if clock() >= next_tick:
+                    next_tick = clock() + self._tick_seconds / 2
+                    self._tick()
+            except Exception:  # Callbacks run here. If the thread ended, every caller would wait for ever.
+                logger.exception("A message to %s could not be handled", self.address)
+
+    def _tick(self) -> None:
+        self.segments.trim()
+        for sink in list(self.ticking):
+            sink.tick()
+        for agent, process in list(self._agents.items()):
+            if not process.is_alive():
+                del self._agents[agent]
+                reason = f"ended with its host agent (pid {process.pid})"
+                self._proc_ended(agent, reason)
+                for proc in list(self._procs):
+                    if addresses.agent_of(proc) == agent:
+                        self._proc_ended(proc, reason)
+
+    def _take_reply(self, reply: Reply) -> None:
+        payload = self.unpack(reply.body)
+        if sink := self.sinks.get(reply.reply_id):
+            sink.deliver(reply.position, reply.status, payload)
+
+    def _proc_ended(self, address: str, reason: str) -> None:
+        with self._routing:
+            reason = self.ended.setdefault(address, reason)
+            self._procs.discard(address)
+            self._transport.disconnect(address)
+        self.segments.release(address)
+        for sink in list(self.sinks.values()):
+            sink.proc_ended(address, reason)
+
+
+class _Unreadable:
+    def __init__(self, problem: str) -> None:
+        self._problem = problem
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _raise_unreadable, (self._problem,)
+
+
+def _raise_unreadable(problem: str) -> None:
+    raise OSError(problem)
+
+
+_node: Node | None = None
+_starting = threading.Lock()
+
+
+def local_node() -> Node:
+    """This process's node. A script or kernel gets one on first use, and closes it at exit."""
+    if _node is None:
+        with _starting:
+            if _node is None:
+                install(Node(addresses.new_client()))
+                atexit.register(close_local_node)
+    assert _node is not None
+    return _node
+
+
+def install(node: Node) -> None:
+    global _node
+    _node = node
+    node.start()
+
+
+def close_local_node() -> None:
+    global _node
+    if _node is not None:
+        _node.close()
+        _node = None
+
+
+def _forget_in_child() -> None:
+    # The parent's sockets and thread are of no use in a forked child, such as a DataLoader's worker.
+    global _node, _starting
+    _node, _starting = None, threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

@@ -1,0 +1,97 @@
+"""ZeroMQ sockets: one inbox for a process, and one route to each process that it sends to.
+
+A message is one frame on one route. So messages from one sender stay in order, and a KeyboardInterrupt
+cannot leave half of one behind. Sending never blocks, even before the receiver exists.
+"""
+
+import contextlib
+import os
+import resource
+import threading
+
+import psutil
+import zmq
+
+from monarch.runtime import addresses
+from monarch.runtime.messages import Message, decode, encode
+
+# zmq.Socket wraps these in Python for options that we do not use, at a microsecond a message.
+_send = zmq.backend.Socket.send
+_NO_WAIT = int(zmq.DONTWAIT)
+
+
+class Transport:
+    def __init__(self, address: str) -> None:
+        allow_many_descriptors()
+        self.address = address
+        self._context = zmq.Context()
+        self._context.set(zmq.MAX_SOCKETS, self._context.get(zmq.SOCKET_LIMIT) // 4)  # type: ignore[operator]
+        self._routes: dict[str, zmq.Socket[bytes]] = {}
+        self._lock = threading.RLock()
+        self._closed = False
+        self.inbox = self._context.socket(zmq.PULL)
+        self.inbox.rcvhwm = 0
+        self.inbox.backlog = 1024
+        self.inbox.bind(f"ipc://{address}")
+
+    def has_route(self, address: str) -> bool:
+        return address in self._routes
+
+    def send(self, address: str, message: Message) -> None:
+        frame = encode(message)
+        with self._lock:
+            if not self._closed:
+                _send(self._routes.get(address) or self._connect(address), frame)
+
+    def receive(self, wait: bool = True) -> Message | None:
+        """The next message. None if there is none yet, or after the inbox's `rcvtimeo`."""
+        try:
+            return decode(self.inbox.recv(0 if wait else _NO_WAIT))
+        except zmq.Again:
+            return None
+
+    def disconnect(self, address: str) -> None:
+        """Close a route, and drop whatever it has not delivered."""
+        with self._lock:
+            if route := self._routes.pop(address, None):
+                route.close(linger=0)
+
+    def close(self, linger: float) -> None:
+        """Close everything, giving messages `linger` seconds to leave. Nobody may be in `receive`."""
+        with self._lock:
+            self._closed = True
+            for route in self._routes.values():
+                route.close(linger=int(linger * 1000))
+            self._routes.clear()
+        self.inbox.close(linger=0)
+        self._context.term()
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self.address)
+
+    def _connect(self, address: str) -> "zmq.Socket[bytes]":
+        is_client = addresses.client_pid(address) is not None
+        if is_client:
+            self._forget_dead_clients()
+        route = self._context.socket(zmq.PUSH)
+        route.sndhwm = 0
+        # A proc or agent may still be starting. A client was listening before anyone knew its address.
+        route.reconnect_ivl = 2
+        route.reconnect_ivl_max = 2000 if is_client else 16
+        route.connect(f"ipc://{address}")
+        self._routes[address] = route
+        return route
+
+    def _forget_dead_clients(self) -> None:
+        for address in list(self._routes):
+            pid = addresses.client_pid(address)
+            if pid is not None and not psutil.pid_exists(pid):
+                self.disconnect(address)
+
+
+def allow_many_descriptors() -> int:
+    """Raise the soft limit on open files, which is often 1,024: a route takes two. Returns the limit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    return max(soft, wanted)

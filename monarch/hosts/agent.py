@@ -22,7 +22,17 @@ from monarch.logs.capture import Capture, Listener
 from monarch.runtime import messages
 from monarch.runtime.addresses import rank_of
 from monarch.runtime.liveness import ProcessId
-from monarch.runtime.messages import Drain, Ended, Environment, Reply, Shutdown, StartProcs, StopProcs, Watch
+from monarch.runtime.messages import (
+    Drain,
+    Ended,
+    Environment,
+    Keep,
+    Reply,
+    Shutdown,
+    StartProcs,
+    StopProcs,
+    Watch,
+)
 from monarch.runtime.transport import Transport
 
 _CHECK_SECONDS = 0.25
@@ -69,6 +79,7 @@ class Agent:
             StopProcs: self._stop_requested,
             Watch: self._watch,
             Drain: self._drain,
+            Keep: self._keep,
             messages.Listen: self._listen,
             messages.OutputTaken: lambda taken: self._capture.taken(*taken),
             messages.Leave: lambda _: self._client_gone(),
@@ -100,7 +111,7 @@ class Agent:
         if address not in self._ended:
             self._transport.send(address, message)
 
-    def _reply(self, request: StopProcs | Drain) -> None:
+    def _reply(self, request: StopProcs | Drain | Keep) -> None:
         self._send(request.reply_to, Reply(request.reply_id, 0, messages.RETURNED, messages.NOTHING))
 
     def _read_inbox(self) -> None:
@@ -115,6 +126,11 @@ class Agent:
 
     def _drain(self, request: Drain) -> None:
         self._capture.drain(request.procs)
+        self._reply(request)
+
+    def _keep(self, request: Keep) -> None:
+        if proc := self._procs.get(request.proc):
+            proc.owner = None
         self._reply(request)
 
     def _listen(self, request: messages.Listen) -> None:
@@ -149,9 +165,7 @@ class Agent:
             for idle in set(self._servers.values()) - {proc.server for proc in self._procs.values()}:
                 self._end_server(idle)
             server = self._servers[environment] = ForkServer(environment, self._folder)
-            self._selector.register(
-                server.connection, selectors.EVENT_READ, functools.partial(self._hear, server)
-            )
+            self._selector.register(server.connection, selectors.EVENT_READ, functools.partial(self._hear, server))
             self._selector.register(server.output, selectors.EVENT_READ, server.read_output)
         return self._servers[environment]
 

@@ -42,8 +42,8 @@ class HostClient:
         self.listeners = Listeners(node)
         self.printer = Printer(self.listeners)
         self.agent_process: ProcessId | None = None
-        self.owned: dict[tuple[str, ...], int | None] = {}
-        """The meshes to stop at exit, each with the printer's id for it."""
+        self._printed: dict[tuple[str, ...], int] = {}
+        self._stop_at_exit: set[tuple[str, ...]] = set()
         self._agent = addresses.agent_of(node.address)
         self._launching = threading.Lock()
         node.on_close.append(self._close)
@@ -55,21 +55,23 @@ class HostClient:
             return self._agent
 
     def start(self, procs: tuple[str, ...], environment: Environment, listener_id: int) -> None:
-        self._node.send(
-            _agent_of(procs), messages.StartProcs(procs, self._node.address, listener_id, environment)
-        )
+        self._node.send(_agent_of(procs), messages.StartProcs(procs, self._node.address, listener_id, environment))
 
-    def start_printed(
-        self, count: int, environment: Environment, label: str | None = None
-    ) -> tuple[str, ...]:
-        """Start procs whose output this process prints."""
+    def start_printed(self, count: int, environment: Environment, service: str | None = None) -> tuple[str, ...]:
+        """Start procs whose output this process prints.
+
+        A `service` is labelled with that name. It may be kept, so it is left to the agent to stop it at exit.
+        """
         procs = addresses.new_procs(self.agent(), count)
-        listener_id = self.owned[procs] = self.printer.add(count, label)
+        listener_id = self._printed[procs] = self.printer.add(count, service)
+        if service is None:
+            self._stop_at_exit.add(procs)
         self.start(procs, environment, listener_id)
         return procs
 
     def stop(self, procs: tuple[str, ...], reason: str, grace: float = STOP_GRACE) -> Future[None]:
         """Done when the procs have gone and their output has been printed."""
+        self._stop_at_exit.discard(procs)
         for address in procs:
             # Sent from here, so that it follows what this process has already sent them.
             self._node.send(address, messages.Shutdown(grace))
@@ -81,12 +83,17 @@ class HostClient:
         stopped: Future[None] = futures.pending()
 
         def finish() -> None:
-            self.printer.remove(
-                self.owned.pop(procs, None) or 0, lambda: futures.settle(stopped, lambda: None)
-            )
+            self.printer.remove(self._printed.pop(procs, 0), lambda: futures.settle(stopped, lambda: None))
 
         gone.when_done(finish)
         return stopped
+
+    def keep(self, proc: str) -> Future[None]:
+        """Done when a proc no longer ends with its owner."""
+        return calls.request(
+            calls.single("keep", _agent_of([proc])),
+            lambda reply_to, reply_id, _: messages.Keep(proc, reply_to, reply_id),
+        )
 
     def listen(self, procs: Sequence[str], listener_id: int) -> None:
         """Take over the output of procs, numbered as they are given."""
@@ -122,7 +129,7 @@ class HostClient:
     def _close(self) -> None:
         if self._agent and self.agent_process:
             for stopping in [
-                self.stop(procs, "its owner has ended", _EXIT_GRACE) for procs in list(self.owned)
+                self.stop(procs, "its owner has ended", _EXIT_GRACE) for procs in list(self._stop_at_exit)
             ]:
                 with contextlib.suppress(TimeoutError):
                     stopping.get(STOP_GRACE)

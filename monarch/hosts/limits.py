@@ -1,5 +1,6 @@
 """What this machine can hold."""
 
+import itertools
 import os
 from pathlib import Path
 
@@ -21,9 +22,7 @@ def check_room_for(count: int) -> None:
         (descriptors - 64) // _DESCRIPTORS_PER_PROC: f"`ulimit -Hn` allows only {descriptors} open files",
     }
     if count > (most := min(limits)):
-        raise ValueError(
-            f"This machine can hold {most} processes, not {count}: {limits[most]}. Ask for fewer."
-        )
+        raise ValueError(f"This machine can hold {most} processes, not {count}: {limits[most]}. Ask for fewer.")
 
 
 def free_memory() -> int:
@@ -37,6 +36,14 @@ def cpu_count() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quota = _cgroup("cpu.max")
     return min(cores, max(1, quota[0] // quota[1])) if quota else cores
+
+
+def gpu_count(visible: str | None) -> int:
+    """The NVIDIA GPUs that `visible`, a value of CUDA_VISIBLE_DEVICES, leaves. It does not load the driver."""
+    present = len(list(Path("/dev").glob("nvidia[0-9]*")))
+    if visible is None or not present:
+        return present
+    return len(list(itertools.takewhile(lambda each: each.strip() not in ("", "-1"), visible.split(","))))
 
 
 def _cgroup(name: str) -> list[int] | None:

@@ -23,9 +23,7 @@ def prepare_streams() -> None:
     """Send output on a line at a time, from Python and from C. The stream objects stay: loggers hold them."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(
-                encoding="utf-8", errors="backslashreplace", line_buffering=True, write_through=False
-            )
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True, write_through=False)
     if sys.platform == "linux":
         libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, _LINE_BUFFERED, ctypes.c_size_t(0))
 

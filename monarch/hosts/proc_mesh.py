@@ -2,13 +2,15 @@
 
 import sys
 from collections.abc import Mapping
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, TypeVar
 
 from monarch.hosts import limits
 from monarch.hosts.client import current_environment, host_client
 from monarch.runtime import actor_mesh, calls
 from monarch.runtime.actor import Actor
 from monarch.runtime.future import Creation, Future
+from monarch.runtime.port import Port
+from monarch.runtime.serialize import Payload, dump
 from monarch.runtime.shape import Extent, MeshView, Shape
 
 A = TypeVar("A", bound=Actor)
@@ -17,7 +19,15 @@ A = TypeVar("A", bound=Actor)
 class ProcMesh(MeshView, Creation):
     """A labelled array of processes. Slices and copies sent in messages are references: they cannot stop it."""
 
-    def __init__(self, shape: Shape, procs: tuple[str, ...], is_owner: bool = False) -> None:
+    def __init__(
+        self,
+        shape: Shape,
+        procs: tuple[str, ...],
+        directory: Port[tuple[str, Payload]] | None = None,
+        is_owner: bool = False,
+    ) -> None:
+        """`directory` is sent the name and mesh of each actor that is spawned."""
+        self._directory = directory
         self._shape = shape
         self._procs = procs
         self._is_owner = is_owner
@@ -29,41 +39,35 @@ class ProcMesh(MeshView, Creation):
         return tuple(self._procs[rank] for rank in self._shape.ranks)
 
     @property
+    def is_owner(self) -> bool:
+        return self._is_owner
+
+    @property
     def initialized(self) -> Future[bool]:
         """True once every proc is running."""
         return calls.ping(calls.Target("spawn_procs", self._shape, self.addresses)).then(lambda _: True)
 
     def spawn(self, name: str, actor_class: type[A], /, *args: Any, **kwargs: Any) -> A:
         """Create `actor_class(*args, **kwargs)` on each proc. Returns an `ActorMesh`, typed as the class."""
-        return self._spawn(name, actor_class, args, kwargs)
-
-    def spawn_on_main_thread(self, name: str, actor_class: type[A], /, *args: Any, **kwargs: Any) -> A:
-        """Like `spawn`, for an actor that needs signals. It replaces any other that has the main thread."""
-        return self._spawn(name, actor_class, args, kwargs, on_main_thread=True)
+        if self._stopped:
+            raise RuntimeError("`ProcMesh` has already been stopped")
+        mesh = actor_mesh.spawn(actor_mesh.new_actor_id(name), actor_class, (args, kwargs), self._shape, self._procs)
+        if self._directory:
+            self._directory.send((name, dump(mesh)))
+        return mesh
 
     def stop(self, reason: str = "stopped by client") -> Future[None]:
         """End the processes and their children. It starts at once, and may be called again."""
         if not self._is_owner:
-            raise ValueError(
-                "This ProcMesh is a slice or a copy. Only the one from spawn_procs can be stopped."
-            )
+            raise ValueError("This ProcMesh is a slice or a copy. Only the one from spawn_procs can be stopped.")
         self._stopped = self._stopped or host_client().stop(self._procs, reason)
         return self._stopped
 
-    def _spawn(
-        self, name: str, actor_class: type[A], args: Any, kwargs: Any, on_main_thread: bool = False
-    ) -> A:
-        if self._stopped:
-            raise RuntimeError("`ProcMesh` has already been stopped")
-        return cast(
-            A, actor_mesh.spawn(name, actor_class, (args, kwargs), self._shape, self._procs, on_main_thread)
-        )
-
     def _view(self, shape: Shape) -> Self:
-        return type(self)(shape, self._procs)
+        return type(self)(shape, self._procs, self._directory)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._shape, self._procs)
+        return type(self), (self._shape, self._procs, self._directory)
 
     def __repr__(self) -> str:
         return f"ProcMesh({self.extent})"
@@ -100,9 +104,7 @@ def this_host() -> HostMesh:
 def checked_extent(sizes: Mapping[str, int]) -> Extent:
     for label, size in sizes.items():
         if not isinstance(label, str) or not isinstance(size, int) or size < 1:
-            raise ValueError(
-                f"{label}={size!r} is not a dimension: its size must be a whole number, at least 1."
-            )
+            raise ValueError(f"{label}={size!r} is not a dimension: its size must be a whole number, at least 1.")
     extent = Extent.of(sizes.items())
     limits.check_room_for(extent.nelements)
     return extent

@@ -53,7 +53,7 @@ class Capture:
         self._in_flight: dict[str, int] = {}
 
     def fileno(self) -> int:
-        return self._selector.fileno()  # type: ignore[attr-defined, no-any-return]
+        return self._selector.fileno()
 
     def open(self, proc: str, paths: dict[int, str]) -> None:
         source = self._sources[proc] = _Source({})
@@ -120,9 +120,7 @@ class Capture:
 
     def _pace(self, source: _Source) -> None:
         """A proc whose listener is behind waits on its pipe, as it would on a slow terminal."""
-        behind = (
-            bool(source.listeners) and self._in_flight.get(source.listeners[-1].address, 0) > _MOST_IN_FLIGHT
-        )
+        behind = bool(source.listeners) and self._in_flight.get(source.listeners[-1].address, 0) > _MOST_IN_FLIGHT
         self._set_reading(source, not behind)
 
     def _set_reading(self, source: _Source, reading: bool) -> None:

@@ -45,9 +45,7 @@ class Printer:
     def add(self, size: int, label: str | None = None) -> int:
         """Start printing for a mesh. Returns the id to listen under. `label` stands in for the ranks."""
         mesh = _MeshOutput(size, label)
-        listener_id = self._listeners.add(
-            lambda output: self.soon(functools.partial(self._feed, mesh, output))
-        )
+        listener_id = self._listeners.add(lambda output: self.soon(functools.partial(self._feed, mesh, output)))
         self._meshes[listener_id] = mesh
         return listener_id
 

@@ -4,7 +4,7 @@ import inspect
 import operator
 import pickle
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, NoReturn, ParamSpec, Self, TypeVar
+from typing import Any, Generic, NoReturn, ParamSpec, Self, TypeVar, cast
 
 from monarch.runtime import addresses, calls
 from monarch.runtime.actor import Actor, EndpointMethod, Mode, endpoints_of, is_async
@@ -31,9 +31,7 @@ class Interface:
         # Defaults and annotations are left out, so that a mesh can be sent to any process.
         self._signature = inspect.Signature(
             [
-                each.replace(
-                    annotation=each.empty, default=each.empty if each.default is each.empty else None
-                )
+                each.replace(annotation=each.empty, default=each.empty if each.default is each.empty else None)
                 for each in inspect.signature(endpoint.method, follow_wrapped=False).parameters.values()
             ]
         )
@@ -64,9 +62,7 @@ class Endpoint(Generic[P, R]):
     def call_one(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
         """Call the only actor, for its result."""
         if (count := len(self._target.addresses)) != 1:
-            raise ValueError(
-                f"call_one requires exactly 1 actor, but mesh has {count}; slice it, or use call"
-            )
+            raise ValueError(f"call_one requires exactly 1 actor, but mesh has {count}; slice it, or use call")
         return self._gather(args, kwargs, _only)
 
     def call_each(self, /, *args: P.args, **kwargs: P.kwargs) -> list[Future[R]]:
@@ -103,7 +99,7 @@ class Endpoint(Generic[P, R]):
             node.send(address, Call(actor, method, is_control, reply_to, reply_id, position, dims, body))
 
 
-class ActorMesh(MeshView, Creation, Generic[A]):
+class ActorMesh(MeshView, Creation):
     """One actor on each proc of a mesh. Its attributes are the actor's endpoints."""
 
     def __init__(
@@ -148,15 +144,24 @@ def take(mesh: A, positions: Sequence[int]) -> A:
     return mesh._view(mesh._shape.take(positions))
 
 
+def new_actor_id(name: str) -> str:
+    return f"{name}-{addresses.token()}"
+
+
+def reference(actor_id: str, actor_class: type[A], shape: Shape, procs: Sequence[str]) -> A:
+    """The mesh of an actor that has been spawned, typed as its class. `procs` is the whole root mesh."""
+    return cast(A, ActorMesh(actor_id, _describe_methods(actor_class), shape, procs))
+
+
 def spawn(
-    name: str,
+    actor_id: str,
     actor_class: type[A],
     arguments: tuple[tuple[Any, ...], dict[str, Any]],
     shape: Shape,
     procs: Sequence[str],
     on_main_thread: bool = False,
-) -> ActorMesh[A]:
-    """Create an actor on the procs of a shape. `procs` holds the addresses of the whole root mesh."""
+) -> A:
+    """Create an actor on the procs of a shape. One that needs signals can ask for the main thread."""
     if not (isinstance(actor_class, type) and issubclass(actor_class, Actor)):
         raise ValueError(f"{actor_class!r} cannot be spawned: it must be a subclass of monarch.actor.Actor")
     args, kwargs = arguments
@@ -165,11 +170,11 @@ def spawn(
     except TypeError as error:
         raise TypeError(f"{actor_class.__name__}(): {error}") from None
     has_loop = is_async(actor_class)
-    mesh = ActorMesh[A](f"{name}-{addresses.token()}", _describe_methods(actor_class), shape, procs)
-    node = local_node()
-    body = node.pack(_dump_arguments(actor_class.__name__, (actor_class, *args), kwargs), mesh._addresses)
-    for position, address in enumerate(mesh._addresses):
-        node.send(address, Spawn(mesh._actor_id, position, shape.extent.dims, on_main_thread, has_loop, body))
+    mesh = reference(actor_id, actor_class, shape, procs)
+    node, receivers = local_node(), [procs[rank] for rank in shape.ranks]
+    body = node.pack(_dump_arguments(actor_class.__name__, (actor_class, *args), kwargs), receivers)
+    for position, address in enumerate(receivers):
+        node.send(address, Spawn(actor_id, position, shape.extent.dims, on_main_thread, has_loop, body))
     return mesh
 
 

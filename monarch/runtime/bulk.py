@@ -95,9 +95,7 @@ class SegmentPool:
         if size < SHARED_FROM or not _CAN_SHARE or not receivers:
             return None
         with self._changed:
-            fitting = [
-                each for each in self._segments.values() if not each.readers and len(each.pages) >= size
-            ]
+            fitting = [each for each in self._segments.values() if not each.readers and len(each.pages) >= size]
             if fitting:
                 segment = min(fitting, key=lambda each: len(each.pages))
             else:

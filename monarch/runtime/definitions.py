@@ -126,10 +126,6 @@ def _finish(definition: Any, packed: tuple[Callable[[Any, Any], object], Any]) -
         carried, state[1]["__globals__"] = state[1]["__globals__"], {}
         if is_copy:
             rules.offer_globals(carried)
-    if (
-        definition in _unfinished
-        or (is_copy and rules.refresh_copies)
-        or _ids.get(definition) in rules.refresh
-    ):
+    if definition in _unfinished or (is_copy and rules.refresh_copies) or _ids.get(definition) in rules.refresh:
         set_state(definition, state)
         _unfinished.discard(definition)

@@ -46,9 +46,7 @@ class _Runner:
 
     def post(self, call: Call, payload: Payload) -> None:
         if call.is_control:
-            threading.Thread(
-                target=self._control, args=(call, payload), name="monarch-control", daemon=True
-            ).start()
+            threading.Thread(target=self._control, args=(call, payload), name="monarch-control", daemon=True).start()
         else:
             self._enqueue((call, payload))
 

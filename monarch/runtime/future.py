@@ -39,7 +39,7 @@ class Future(Generic[T]):
     def get(self, timeout: float | None = None) -> T:
         """Wait for the value, or raise the error. After a `TimeoutError` the Future can be read again."""
         self._wait(timeout)
-        if error := self._read():
+        if (error := self._read()) is not None:
             raise error.with_traceback(None)
         return self._value
 
@@ -58,7 +58,7 @@ class Future(Generic[T]):
         def finish() -> None:
             if waiter.cancelled():
                 return
-            if error := self._read():
+            if (error := self._read()) is not None:
                 waiter.set_exception(error)
             else:
                 waiter.set_result(self._value)

@@ -107,6 +107,14 @@ class StopProcs(NamedTuple):
     reply_id: int
 
 
+class Keep(NamedTuple):
+    """Asks an agent to let a proc outlive its owner."""
+
+    proc: str
+    reply_to: str
+    reply_id: int
+
+
 class Listen(NamedTuple):
     """Asks an agent to send procs' output to `listener`, under these ranks, for as long as that lives."""
 
@@ -151,6 +159,7 @@ Message = (
     | Ended
     | StartProcs
     | StopProcs
+    | Keep
     | Listen
     | Output
     | OutputTaken

@@ -49,7 +49,7 @@ class Node:
         self.handlers: dict[type, Callable[[Any], object]] = {
             Reply: self._take_reply,
             Ping: lambda ping: self.send(
-                ping.reply_to, Reply(*ping[1:], messages.RETURNED, messages.NOTHING)
+                ping.reply_to, Reply(ping.reply_id, ping.position, messages.RETURNED, messages.NOTHING)
             ),
             Release: lambda release: self.segments.release(release.receiver, release.segment),
             Ended: lambda ended: self._proc_ended(*ended),

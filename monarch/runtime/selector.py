@@ -84,9 +84,7 @@ class Selector:
     def _indices(self, term: _Term, noun: str, size: int) -> list[int]:
         chosen: set[int] = set()
         for item in term.items:
-            indices = range(
-                item.start, max(size, item.start + 1) if item.stop is None else item.stop, item.step
-            )
+            indices = range(item.start, max(size, item.start + 1) if item.stop is None else item.stop, item.step)
             if not indices:
                 raise SelectorError("This range is empty.", self.text, item.position)
             if indices[-1] >= size:
@@ -99,8 +97,12 @@ class Selector:
 def parse(text: str) -> Selector:
     selector, end = parse_prefix(text)
     if end < len(text):
-        raise SelectorError(f"Unexpected {text[end]!r}. {_EXAMPLES}", text, end)
+        raise unexpected(text, end)
     return selector
+
+
+def unexpected(text: str, position: int) -> SelectorError:
+    return SelectorError(f"Unexpected {text[position]!r}. {_EXAMPLES}", text, position)
 
 
 def parse_prefix(text: str, start: int = 0) -> tuple[Selector, int]:

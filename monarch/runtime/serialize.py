@@ -70,9 +70,7 @@ class _Buffers:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(
-        self, file: io.BytesIO, buffers: _Buffers, to_cpu: bool, receiver_has: Collection[str]
-    ) -> None:
+    def __init__(self, file: io.BytesIO, buffers: _Buffers, to_cpu: bool, receiver_has: Collection[str]) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffers.add)
         self._buffers = buffers
         self._receiver_has = receiver_has
@@ -87,9 +85,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if self._tensors and (reduced := self._tensors.reduce(value)) is not NotImplemented:
             return reduced
         reduced = super().reducer_override(value)
-        return (
-            reduced if reduced is NotImplemented else definitions.reduce(value, reduced, self._receiver_has)
-        )
+        return reduced if reduced is NotImplemented else definitions.reduce(value, reduced, self._receiver_has)
 
 
 def _same(span: Span) -> Span:

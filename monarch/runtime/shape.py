@@ -178,9 +178,7 @@ def _divide(label: str, size: int, names: Sequence[str], sizes: Mapping[str, int
     given = [sizes[name] for name in names if name in sizes]
     known = math.prod(given)
     if any(part < 1 for part in given) or size % known or (not inferred and known != size):
-        raise ValueError(
-            f"{label!r}, of size {size}, does not divide evenly into {tuple(names)} with {sizes}"
-        )
+        raise ValueError(f"{label!r}, of size {size}, does not divide evenly into {tuple(names)} with {sizes}")
     return [(name, sizes.get(name, size // known)) for name in names]
 
 

@@ -70,9 +70,7 @@ class TensorReducer:
         start = int(tensor.storage_offset()) * width
         span = None
         if tensor.numel():
-            stop = start + width * (
-                1 + sum((count - 1) * step for count, step in zip(size, stride, strict=True))
-            )
+            stop = start + width * (1 + sum((count - 1) * step for count, step in zip(size, stride, strict=True)))
             if stop > storage.nbytes():
                 raise ValueError(f"the storage of a tensor of shape {size} has been freed")
             span = self._span(storage, start - start % _ALIGNMENT, stop)

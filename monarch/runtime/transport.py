@@ -25,7 +25,7 @@ class Transport:
         allow_many_descriptors()
         self.address = address
         self._context = zmq.Context()
-        self._context.set(zmq.MAX_SOCKETS, self._context.get(zmq.SOCKET_LIMIT) // 4)  # type: ignore[operator]
+        self._context.set(zmq.MAX_SOCKETS, self._context.get(zmq.SOCKET_LIMIT) // 4)
         self._routes: dict[str, zmq.Socket[bytes]] = {}
         self._lock = threading.RLock()
         self._closed = False

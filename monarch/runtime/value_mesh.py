@@ -29,9 +29,7 @@ class ValueMesh(MeshView, Generic[T]):
     def item(self, **coordinates: int) -> T:
         """The value at one point. Every dimension must be given."""
         if coordinates.keys() != set(self.extent):
-            raise KeyError(
-                f"item() needs exactly the dimensions {self.extent.labels}, not {list(coordinates)}"
-            )
+            raise KeyError(f"item() needs exactly the dimensions {self.extent.labels}, not {list(coordinates)}")
         return self.slice(**coordinates)[0]
 
     def get(self, rank: int) -> T:
@@ -57,9 +55,7 @@ class ValueMesh(MeshView, Generic[T]):
     def _repr_html_(self) -> str:
         def row(tag: str, cells: Iterable[Any]) -> str:
             style = "text-align: left; white-space: pre-wrap"
-            return "".join(
-                f'<{tag} style="{style}">{html.escape(_shorten(str(cell)))}</{tag}>' for cell in cells
-            )
+            return "".join(f'<{tag} style="{style}">{html.escape(_shorten(str(cell)))}</{tag}>' for cell in cells)
 
         rows = [row("th", [*self.extent, "value"])]
         rows += [row("td", [*point.values(), repr(value)]) for point, value in self]

@@ -1,0 +1,189 @@
+"""Every use of the private API of torch's process groups. `tests/collectives/test_hooks.py` pins each."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+# torch ignores a second backend of the same type, but accepts any byte as a type. 0 to 6 have names.
+_SPARE_BACKEND_TYPES = range(7, 256)
+MOST_SWAPS = len(_SPARE_BACKEND_TYPES)
+
+_UNUSED_TAG = 0x4D4F4E41
+
+COUNTING = ("c10d._new_process_group_helper", "c10d.ProcessGroup._get_sequence_number_for_group")
+SWAPPING = ("c10d.ProcessGroup._register_backend", "c10d.ProcessGroup._set_group_name")
+
+
+def has(*paths: str, roots: dict[str, Any] | None = None) -> bool:
+    """Whether this version of torch has all of these hooks."""
+    for path in paths:
+        root, *names = path.split(".")
+        found = (roots or {"c10d": c10d})[root]
+        for name in names:
+            found = getattr(found, name, None)
+        if found is None:
+            return False
+    return True
+
+
+class GroupSpec(NamedTuple):
+    """Enough to create a group again, under the same name."""
+
+    name: str
+    members: tuple[int, ...]
+    backend: str
+    timeout: timedelta
+    is_default: bool
+
+
+def devices_of(backend: str) -> dict[str, str]:
+    """The library for each type of device, as in `{"cpu": "gloo", "cuda": "nccl"}`."""
+    return dict(c10d.BackendConfig(c10d.Backend(backend)).get_device_backend_map())
+
+
+def is_default_timeout(backend: str, timeout: timedelta | None) -> bool:
+    return timeout in (None, c10d._get_default_timeout(c10d.Backend(backend)))
+
+
+def groups_named() -> int:
+    """Groups are named by counting, so ranks must agree on this."""
+    return int(c10d._world.group_count)
+
+
+def set_groups_named(count: int) -> None:
+    c10d._world.group_count = count
+
+
+def set_default_group(group: dist.ProcessGroup | None) -> None:
+    c10d._update_default_pg(group)
+
+
+def registered_groups() -> Iterator[tuple[dist.ProcessGroup, str, tuple[int, ...]]]:
+    """Each group that torch knows, with its backend and members."""
+    for group, (backend, _) in list(c10d._world.pg_map.items()):
+        if members := tuple(c10d._world.pg_group_ranks.get(group, ())):
+            yield group, str(backend), members
+
+
+def store_of(group: dist.ProcessGroup) -> dist.Store:
+    return c10d._world.pg_map[group][1]
+
+
+def replace_group_creation(create: Callable[..., Any]) -> Callable[..., Any]:
+    """Route the creation of every group through `create`. Returns what it replaced."""
+    original = c10d._new_process_group_helper
+    c10d._new_process_group_helper = create
+    return original
+
+
+def replace_function(name: str, function: Callable[..., Any]) -> None:
+    """Replace a function of torch.distributed, also in the modules that have imported it by name."""
+    original = getattr(c10d, name)
+    for module_name, module in list(sys.modules.items()):
+        if module_name.startswith("torch.distributed") and vars(module).get(name) is original:
+            setattr(module, name, function)
+
+
+@contextlib.contextmanager
+def creating_groups_as(subclass: type[dist.ProcessGroup]) -> Iterator[None]:
+    original = c10d.ProcessGroup
+    c10d.ProcessGroup = subclass  # type: ignore[misc]
+    try:
+        yield
+    finally:
+        c10d.ProcessGroup = original  # type: ignore[misc]
+
+
+def complete_registration(group: dist.ProcessGroup, spec: GroupSpec, store: dist.Store) -> None:
+    """What `init_process_group` and `new_group` do after creating a group."""
+    c10d._world.pg_map[group] = (c10d._world.pg_map[group][0], store)
+    c10d._world.pg_group_ranks[group] = {member: index for index, member in enumerate(spec.members)}
+
+
+def backends_of(group: dist.ProcessGroup) -> dict[str, Any]:
+    return {device.type: group._get_backend(device) for device in group._device_types}
+
+
+def operations_issued(backend: Any) -> int:
+    """gloo counts sends and receives in this too. NCCL does not."""
+    return int(backend._get_sequence_number_for_group())
+
+
+def connect_like(old: dict[str, Any], spec: GroupSpec, rank: int, store: dist.Store, limit: timedelta) -> Any:
+    """New backends in place of `old`. They meet under the keys that torch's own creation of the group uses."""
+    made: dict[str, Any] = {}
+    libraries = devices_of(spec.backend)
+    for device, library in libraries.items():
+        if library not in made:
+            keys = dist.PrefixStore(f"{device}/", dist.PrefixStore(f"{spec.name}/", store))
+            if library == "nccl":
+                options: Any = dist.ProcessGroupNCCL.Options()
+                options.is_high_priority_stream = _unwrapped(old[device]).options.is_high_priority_stream
+                options._timeout = spec.timeout
+            else:
+                options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+                # Old backends are never freed. Sharing their device saves a thread and all descriptors.
+                options._devices = _unwrapped(old[device]).options._devices
+                options._threads = _unwrapped(old[device]).options._threads
+                options._timeout = limit
+            options.global_ranks_in_group, options.group_name = list(spec.members), spec.name
+            make: Any = dist.ProcessGroupNCCL if library == "nccl" else dist.ProcessGroupGloo
+            made[library] = make(keys, spec.members.index(rank), len(spec.members), options)
+    return {device: made[library] for device, library in libraries.items()}
+
+
+def _unwrapped(backend: Any) -> Any:
+    return getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps backends.
+
+
+def set_timeout(backends: dict[str, Any], timeout: timedelta) -> None:
+    for backend in backends.values():
+        _unwrapped(backend).set_timeout(timeout)
+
+
+def plain_group(backends: dict[str, Any], like: dist.ProcessGroup) -> dist.ProcessGroup:
+    """A gloo group that torch does not know of."""
+    group = dist.ProcessGroup(like.rank(), like.size())  # type: ignore[call-arg, arg-type]
+    group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
+    for device, backend in backends.items():
+        group._register_backend(torch.device(device), dist.ProcessGroup.BackendType.GLOO, backend)
+    group._set_group_name(like.group_name)
+    return group
+
+
+def swap_backends(group: dist.ProcessGroup, backends: dict[str, Any], swaps: int) -> int:
+    """Make an existing group use other backends. Takes and returns how many spare types it has used."""
+    distinct = list({id(backend): backend for backend in backends.values()}.values())
+    for device, backend in backends.items():
+        spare = _SPARE_BACKEND_TYPES[swaps + distinct.index(backend)]
+        group._register_backend(torch.device(device), dist.ProcessGroup.BackendType(spare), backend)
+    group._set_group_name(group.group_name)
+    return swaps + len(distinct)
+
+
+def close_backends(backends: list[Any]) -> None:
+    """End the operations that are in flight, as far as the libraries can. Later ones raise."""
+    nccl = [each for each in map(_unwrapped, backends) if type(each).__name__ == "ProcessGroupNCCL"]
+    if nccl:
+        # Aborting communicators one by one can hang.
+        nccl[0]._group_start()
+        for backend in nccl:
+            backend.abort()
+        nccl[0]._group_end()
+    for backend in map(_unwrapped, backends):
+        if isinstance(backend, dist.ProcessGroupGloo):
+            # gloo's abort() does nothing, but a timeout closes the group's connections.
+            for peer in set(range(backend.size())) - {backend.rank()}:
+                with contextlib.suppress(RuntimeError):
+                    receive = backend.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)  # type: ignore[attr-defined]
+                    receive.wait(timedelta(milliseconds=1))
+
+
+def source_of(work: dist.Work) -> int:
+    return int(work._source_rank())

@@ -1,0 +1,45 @@
+"""The environment that torchrun gives its workers. This module does not import torch."""
+
+import os
+import sys
+
+from monarch.runtime.shape import Point
+
+
+def shared_variables(threads: int | None) -> dict[str, str]:
+    """Variables for every rank of a local mesh. Libraries read them at import, so they go to the fork server."""
+    defaults = {
+        # Otherwise NCCL's watchdog ends the process when a collective is aborted.
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+        "TORCH_NCCL_ENABLE_MONITORING": "0",
+    }
+    loopback = "lo" if sys.platform == "linux" else "lo0"
+    unset = {name: value for name, value in defaults.items() if name not in os.environ}
+    if threads:
+        unset["OMP_NUM_THREADS"] = str(threads)
+    return {**unset, "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+
+
+def rank_variables(point: Point, address: str, port: int) -> dict[str, str]:
+    """The last dimension is the one within a host."""
+    size = point.extent.nelements
+    local_size = point.extent.sizes[-1] if len(point) else 1
+    values = {
+        "MASTER_ADDR": address,
+        "MASTER_PORT": port,
+        "RANK": point.rank,
+        "WORLD_SIZE": size,
+        "LOCAL_RANK": point.rank % local_size,
+        "LOCAL_WORLD_SIZE": local_size,
+        "GROUP_RANK": point.rank // local_size,
+        "GROUP_WORLD_SIZE": size // local_size,
+        "ROLE_NAME": "rank",
+        "ROLE_RANK": point.rank,
+        "ROLE_WORLD_SIZE": size,
+        # As under torchrun, the store at MASTER_PORT already exists, and rank 0 must not serve another.
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_MAX_RESTARTS": 0,
+        "TORCHELASTIC_RUN_ID": port,
+    }
+    return {name: str(value) for name, value in values.items()}

@@ -1,0 +1,267 @@
+"""One process group that is counted, and that keeps its identity when its connections are replaced."""
+
+import functools
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from monarch.collectives import c10d_hooks
+from monarch.collectives.c10d_hooks import GroupSpec
+from monarch.collectives.ledger import ANY_SOURCE, Key, Op
+from monarch.collectives.work import Waits, Work
+
+CONNECT_TIMEOUT = timedelta(minutes=2)
+
+# Methods of ProcessGroup, with the names that users know them by.
+_COLLECTIVES = {
+    "all_reduce": ["allreduce", "allreduce_coalesced"],
+    "all_gather": [
+        "allgather",
+        "allgather_coalesced",
+        "_allgather_base",
+        "all_gather_single",
+        "all_gather_single_coalesced",
+        "allgather_into_tensor_coalesced",
+    ],
+    "reduce_scatter": [
+        "reduce_scatter",
+        "_reduce_scatter_base",
+        "reduce_scatter_single",
+        "reduce_scatter_single_coalesced",
+        "reduce_scatter_tensor_coalesced",
+    ],
+    "all_to_all": ["alltoall", "alltoall_base", "all_to_all_single"],
+    **{name: [name] for name in ("broadcast", "reduce", "gather", "scatter", "barrier")},
+}
+_POINT_TO_POINT = {name: getattr(dist.ProcessGroup, name) for name in ("send", "recv", "recv_anysource")}
+
+# Dropping a backend that has a stuck operation blocks, so those that were closed are kept for good.
+_closed_backends: list[object] = []
+
+
+class Activity:
+    """What the groups of one process have issued since they were last connected."""
+
+    def __init__(self) -> None:
+        self.waits = Waits()
+        self.counts: dict[Key, int] = {}
+        self.background: dict[Key, threading.Thread] = {}
+        self.last_issued = 0.0
+        self.stop_at_next = False
+        """Makes the cell's next operation raise KeyboardInterrupt."""
+        self.forbidden_threads: set[int] = set()
+        self._main_thread = threading.main_thread().ident
+
+    def admit(self, key: Key, name: str) -> None:
+        self.waits.check(name)
+        thread = threading.get_ident()
+        # Threads that C++ started, such as autograd's, work for the cell.
+        if thread == self._main_thread or threading.current_thread().name.startswith("Dummy"):
+            if self.stop_at_next:
+                self.stop_at_next = False
+                raise KeyboardInterrupt
+            self.background.pop(key, None)
+        elif thread in self.forbidden_threads:
+            raise RuntimeError(f"{name} cannot run here: it would pair with a collective of the running cell")
+        else:
+            self.background[key] = threading.current_thread()
+        self.last_issued = time.monotonic()
+
+    def count(self, key: Key, name: str) -> Op:
+        number = self.counts[key] = self.counts.get(key, 0) + 1
+        return Op(key, number, name)
+
+
+class Group:
+    _inner: Any
+    _works: dict[int, Work]
+    _frozen: int | None
+    _is_closed: bool
+
+    def __init__(self, spec: GroupSpec, rank: int, handle: dist.ProcessGroup, activity: Activity) -> None:
+        self.spec, self.handle = spec, handle
+        self.key = Key("collective", spec.name, spec.members)
+        self.stale_reason: str | None = None
+        self._rank, self._activity = rank, activity
+        self._lock = threading.RLock()
+        self._swaps = 0
+        self._use(c10d_hooks.backends_of(handle))
+        if isinstance(handle, GlooGroup):
+            handle.tracked = self
+
+    @property
+    def can_abandon_waits(self) -> bool:
+        return isinstance(self.handle, GlooGroup)
+
+    @property
+    def can_reconnect(self) -> bool:
+        return self.can_abandon_waits or self._has_swaps_left()
+
+    def issued(self) -> int:
+        """How many collectives have been issued. The backends count, as some callers in C++ bypass Python."""
+        with self._lock:
+            return self._frozen if self._frozen is not None else self._raw_count() - self._not_collectives
+
+    def unfinished(self) -> list[Op]:
+        with self._lock:
+            self._works = {number: work for number, work in self._works.items() if not work.is_completed()}
+            return [work.op for work in self._works.values()]
+
+    def collective(self, method: str, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Work:
+        self._admit(self.key, name)
+        with self._lock:
+            inner = getattr(self._inner, method)(*args, **kwargs)
+            op = Op(self.key, self._raw_count() - self._not_collectives, name)
+            work = self._works[op.number] = Work(self._activity.waits, op, inner, self._forget)
+            if not op.number % 256:
+                self.unfinished()
+        return work
+
+    def point_to_point(self, method: str, tensors: Any, *peer_and_tag: int) -> dist.Work:
+        *peers, tag = peer_and_tag
+        peer = self.spec.members[peers[0]] if peers else ANY_SOURCE
+        name = "send" if method == "send" else "recv"
+        ends = (self._rank, peer) if method == "send" else (peer, self._rank)
+        key = Key(name, self.spec.name, self.spec.members, *ends, tag)
+        self._admit(key, name)
+        with self._lock:
+            before = self._raw_count()
+            inner: dist.Work = _POINT_TO_POINT[method](self._inner, tensors, *peer_and_tag)
+            self._not_collectives += self._raw_count() - before
+            op = self._activity.count(key, name)
+        if not self.can_abandon_waits:
+            return inner
+        on_done = _once(self._attribute_source) if peer == ANY_SOURCE else _ignore
+        return Work(self._activity.waits, op, inner, on_done)
+
+    def monitored_barrier(self, *args: Any, **kwargs: Any) -> None:
+        """It blocks, and is made of sends and receives, unevenly across ranks."""
+        key = self.key._replace(kind="monitored_barrier")
+        self._admit(key, key.kind)
+        waits, inner = self._activity.waits, self._inner
+        self._frozen = frozen = self.issued()
+        op = self._activity.count(key, key.kind)
+
+        def run() -> None:
+            try:
+                inner.monitored_barrier(*args, **kwargs)
+            finally:
+                with self._lock:
+                    if inner is self._inner:
+                        self._not_collectives, self._frozen = self._raw_count() - frozen, None
+
+        waits.finish_helper(op, waits.in_helper(run))
+
+    def open_backends(self) -> list[Any]:
+        """The backends to close. Each is returned once."""
+        if self._is_closed:
+            return []
+        self._is_closed = True
+        _closed_backends.append((self._inner, self._distinct))
+        return self._distinct
+
+    def reconnect(self, store: dist.Store) -> None:
+        backends = c10d_hooks.connect_like(self._backends, self.spec, self._rank, store, CONNECT_TIMEOUT)
+        c10d_hooks.set_timeout(backends, self.spec.timeout)
+        # Past the last swap, the few operations that bypass a GlooGroup find a closed backend, and raise.
+        if self._has_swaps_left():
+            self._swaps = c10d_hooks.swap_backends(self.handle, backends, self._swaps)
+        self._use(backends)
+
+    def _has_swaps_left(self) -> bool:
+        return self._swaps + len(self._distinct) <= c10d_hooks.MOST_SWAPS
+
+    def _use(self, backends: dict[str, Any]) -> None:
+        with self._lock:
+            self._backends = backends
+            self._distinct = list({id(backend): backend for backend in backends.values()}.values())
+            self._counted = self._distinct if c10d_hooks.has(*c10d_hooks.COUNTING) else []
+            self._inner = c10d_hooks.plain_group(backends, self.handle) if self.can_abandon_waits else self.handle
+            self._works = {}
+            self._frozen = None
+            self._not_collectives = self._raw_count()
+            self._is_closed = False
+
+    def _raw_count(self) -> int:
+        return sum(map(c10d_hooks.operations_issued, self._counted))
+
+    def _admit(self, key: Key, name: str) -> None:
+        if self.stale_reason:
+            raise RuntimeError(self.stale_reason)
+        self._activity.admit(key, name)
+
+    def _forget(self, work: Work) -> None:
+        self._works.pop(work.op.number, None)
+
+    def _attribute_source(self, work: Work) -> None:
+        """A receive from any source has completed, and is now known to be from one."""
+        key, counts = work.op.key, self._activity.counts
+        with self._lock:
+            if counts.get(key):
+                counts[key] -= 1
+                self._activity.count(key._replace(source=self.spec.members[work.source_rank()]), "recv")
+
+
+def _ignore(_: Work) -> None:
+    pass
+
+
+def _once(function: Callable[[Work], None]) -> Callable[[Work], None]:
+    remaining = [function]
+    return lambda work: remaining.pop()(work) if remaining else None
+
+
+class GlooGroup(dist.ProcessGroup):
+    """What users hold as a gloo group. It passes each operation to the `Group` that tracks it."""
+
+    tracked: Group
+
+    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
+        # A subclass cannot use the constructor that takes the store.
+        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
+        self._store = store
+
+    def get_group_store(self) -> dist.Store:
+        return self._store
+
+    def monitored_barrier(self, *args: Any, **kwargs: Any) -> None:
+        self.tracked.monitored_barrier(*args, **kwargs)
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.tracked.spec = self.tracked.spec._replace(timeout=timeout)
+        super().set_timeout(timeout)
+
+
+def _define_operations() -> None:
+    def collective(method: str, name: str) -> Callable[..., Any]:
+        return lambda self, *args, **kwargs: self.tracked.collective(method, name, args, kwargs)
+
+    def point_to_point(method: str) -> Callable[..., Any]:
+        return lambda self, *args: self.tracked.point_to_point(method, *args)
+
+    for name, methods in _COLLECTIVES.items():
+        for method in filter(functools.partial(hasattr, dist.ProcessGroup), methods):
+            setattr(GlooGroup, method, collective(method, name))
+    for method in _POINT_TO_POINT:
+        setattr(GlooGroup, method, point_to_point(method))
+
+
+_define_operations()
+
+
+def count_point_to_point(find: Callable[[dist.ProcessGroup], Group | None]) -> None:
+    """Count the sends and receives of groups that are not a GlooGroup, which are those of NCCL."""
+
+    def counted(method: str) -> Callable[..., Any]:
+        def issue(handle: dist.ProcessGroup, *args: Any) -> Any:
+            group = find(handle)
+            return group.point_to_point(method, *args) if group else _POINT_TO_POINT[method](handle, *args)
+
+        return issue
+
+    for method in _POINT_TO_POINT:
+        setattr(dist.ProcessGroup, method, counted(method))

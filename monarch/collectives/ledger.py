@@ -1,0 +1,109 @@
+"""What each rank has issued, and what that proves about the ranks together.
+
+Nothing here depends on time: a rank that is slow, holds the GIL or sits at a breakpoint has simply not issued
+its next operation yet. This module does not import torch.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
+
+from monarch.runtime.errors import group_ranks
+from monarch.runtime.selector import name_ranks
+
+ANY_SOURCE = -1
+
+
+class Key(NamedTuple):
+    """A sequence of operations that the members of a group must issue in step."""
+
+    kind: str
+    """"collective", "monitored_barrier", "new_group", "send" or "recv"."""
+    group: str
+    members: tuple[int, ...]
+    source: int = 0
+    destination: int = 0
+    tag: int = 0
+
+
+class Op(NamedTuple):
+    key: Key
+    number: int
+    name: str
+
+
+class Ledger(NamedTuple):
+    counts: dict[Key, int] = {}  # noqa: RUF012 (a tuple's default, never changed)
+    background: frozenset[Key] = frozenset()
+    """Keys last used by a live thread of the user's, which may go on after the cell."""
+    unfinished: tuple[Op, ...] = ()
+    awaited: tuple[Op, ...] = ()
+    """What the cell's thread is blocked on."""
+    is_broken: bool = False
+    """The groups were released, or an operation failed."""
+    is_blind: bool = False
+    """This torch lacks a hook for counting, so `counts` proves nothing."""
+    groups_named: int = 0
+
+
+def find_doomed(ledgers: Mapping[int, Ledger], finished: Collection[int], after_failure: bool) -> str | None:
+    """Say why some operation can never complete, if one cannot.
+
+    The ledgers of running ranks may be out of date, since counts only rise. Those of `finished` ranks may not.
+    """
+    for rank, ledger in ledgers.items():
+        for key, count in ledger.counts.items():
+            lacking = _lacking(ledgers, rank, key, count)
+            absent = [each for each in lacking if each in finished]
+            if key in ledger.background:
+                # Their threads may yet issue it, unless a failure kept one from starting.
+                absent = [each for each in absent if after_failure and key not in ledgers[each].background]
+            if absent and (key.source != ANY_SOURCE or absent == lacking):
+                return f"{name_ranks(absent)} did not take part"
+    return _find_mismatch(ledgers)
+
+
+def is_cycle(ledgers: Mapping[int, Ledger], running: Collection[int]) -> bool:
+    """Whether every running rank waits for something that another has not issued.
+
+    It holds only if the ledgers were true at one moment, which two equal rounds of them show.
+    """
+    return bool(running) and all(
+        any(_lacking(ledgers, rank, op.key, op.number) for op in ledgers[rank].awaited) for rank in running
+    )
+
+
+def _lacking(ledgers: Mapping[int, Ledger], rank: int, key: Key, number: int) -> list[int]:
+    """The ranks whose part in the `number`th operation of `key` is yet to be issued."""
+    if key.kind == "send":
+        counts = ledgers[key.destination].counts
+        posted = counts.get(key._replace(kind="recv"), 0)
+        posted += counts.get(key._replace(kind="recv", source=ANY_SOURCE), 0)
+        return [key.destination] if posted < number else []
+    if key.kind != "recv":
+        return [member for member in key.members if ledgers[member].counts.get(key, 0) < number]
+    if key.source != ANY_SOURCE:
+        return [key.source] if _sent(ledgers, key) < number else []
+    peers = [member for member in key.members if member != rank]
+    keys = [key._replace(source=peer) for peer in peers]
+    unclaimed = sum(max(0, _sent(ledgers, each) - ledgers[rank].counts.get(each, 0)) for each in keys)
+    return peers if unclaimed < number else []
+
+
+def _sent(ledgers: Mapping[int, Ledger], receive: Key) -> int:
+    return ledgers[receive.source].counts.get(receive._replace(kind="send"), 0)
+
+
+def _find_mismatch(ledgers: Mapping[int, Ledger]) -> str | None:
+    """Ranks can issue equally many operations, but different ones."""
+    positions: dict[tuple[Key, int], list[tuple[int, str]]] = {}
+    for rank, ledger in ledgers.items():
+        for op in ledger.unfinished:
+            positions.setdefault((op.key, op.number), []).append((rank, op.name))
+    for calls in positions.values():
+        if len(groups := group_ranks(calls)) > 1:
+            return " while ".join(_called(groups))
+    return None
+
+
+def _called(groups: Mapping[str, list[int]]) -> Iterator[str]:
+    return (f"{name_ranks(ranks)} called {name}" for name, ranks in groups.items())

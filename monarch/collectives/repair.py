@@ -1,0 +1,147 @@
+"""Deciding what to do about models and optimizers after a failed cell. This module does not import torch."""
+
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+from monarch.runtime.selector import name_ranks
+
+T = TypeVar("T")
+
+_WAYS_OUT = (
+    "Nothing was changed. Load a checkpoint into the model and its optimizer on every rank, or build both again. "
+    "With DDP, `copy_replica(model, optimizer, source=RANK)` copies one rank's to all; `trust(model, optimizer)` "
+    "goes on with them as they are. Both are in monarch.replicas."
+)
+
+
+class ModelState(NamedTuple):
+    members: tuple[int, ...]
+    is_mid_iteration: bool
+    has_gradients: bool
+    syncs_buffers: bool
+
+
+class OptimizerState(NamedTuple):
+    kind: str
+    """"replicated" (plain DDP), "sharded", or "local" (no model that we know)."""
+    members: tuple[int, ...]
+    steps: int
+    """Finished during this cell."""
+    is_mid_step: bool
+    schedules: dict[Hashable, int]
+    """How far each of its schedulers has got."""
+    samples: dict[int, int]
+    """Checksums of some weights before a step, by its number. 0 is the start of the cell."""
+    weights: int
+    """A checksum of some of each parameter, now."""
+    is_synced: bool
+    """Whether the gradients of its last step were averaged."""
+    collectives_at_step: int
+    collectives: int
+    """With NCCL, how many had been issued at the last step, and by now. With gloo, 0."""
+
+
+class Survey(NamedTuple):
+    """What one rank holds."""
+
+    groups: list[Any]
+    can_reconnect: bool
+    models: dict[Hashable, ModelState]
+    optimizers: dict[Hashable, OptimizerState]
+
+
+@dataclass
+class Repairs:
+    """What every rank is to do. Models and optimizers are given by name and members."""
+
+    reset: set[Hashable] = field(default_factory=set)
+    partial_gradients: set[Hashable] = field(default_factory=set)
+    sync_buffers: set[Hashable] = field(default_factory=set)
+    copy_from: dict[Hashable, int] = field(default_factory=dict)
+    distrust: dict[Hashable, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.reset or self.partial_gradients or self.sync_buffers or self.copy_from or self.distrust)
+
+
+def replaced_reason(ranks: Collection[int]) -> str:
+    return f"This model was in training when {name_ranks(ranks)} was replaced, which lost its part. {_WAYS_OUT}"
+
+
+def plan(surveys: Mapping[int, Survey], selected: Collection[int], reconnected: bool) -> Repairs:
+    """`selected` are the ranks that ran the cell. The others cannot have missed a step of it."""
+    repairs = Repairs()
+    for name, models in _across({rank: survey.models for rank, survey in surveys.items()}):
+        mid_iteration = any(model.is_mid_iteration for model in models.values())
+        if mid_iteration or reconnected:
+            repairs.reset.add(name)
+        elif len({model.syncs_buffers for model in models.values()}) > 1:
+            repairs.sync_buffers.add(name)
+        ran = [model.has_gradients for rank, model in models.items() if rank in selected]
+        if mid_iteration or len(set(ran)) > 1:
+            repairs.partial_gradients.add(name)
+    for name, states in _across({rank: survey.optimizers for rank, survey in surveys.items()}):
+        members = next(iter(states.values())).members
+        if states.keys() == set(members) and states.keys() <= set(selected):
+            _plan_optimizer(repairs, name, states, reconnected)
+    repairs.notes = list(dict.fromkeys(repairs.notes))
+    return repairs
+
+
+def _across(by_rank: Mapping[int, Mapping[Hashable, T]]) -> Iterator[tuple[Hashable, dict[int, T]]]:
+    for name in dict.fromkeys(name for named in by_rank.values() for name in named):
+        yield name, {rank: named[name] for rank, named in by_rank.items() if name in named}
+
+
+def _plan_optimizer(repairs: Repairs, name: Hashable, states: dict[int, OptimizerState], reconnected: bool) -> None:
+    first = next(iter(states.values()))
+    schedulers = set.intersection(*(set(state.schedules) for state in states.values()))
+    progress = {
+        rank: (state.steps, sum(map(state.schedules.__getitem__, schedulers))) for rank, state in states.items()
+    }
+    # NCCL lets a rank run ahead of its GPU, and so step on the garbage that an aborted collective leaves.
+    matched = min(state.collectives for state in states.values())
+    whole = [rank for rank, state in states.items() if not state.is_mid_step and state.collectives_at_step <= matched]
+    if len(set(progress.values())) == 1:
+        same_weights = first.kind == "replicated" and len({state.weights for state in states.values()}) == 1
+        if len(whole) == len(states) or same_weights:
+            return
+    source = max(whole, key=progress.__getitem__, default=None)
+    furthest = max((progress[rank] for rank in whole), default=None)
+    behind = [rank for rank in states if rank not in whole or progress[rank] != furthest]
+    only_scheduler = source is not None and all(
+        rank in whole and states[rank].steps == states[source].steps for rank in behind
+    )
+    missed = f"{name_ranks(behind)} did not finish {'scheduler' if only_scheduler else 'optimizer'}.step()"
+    if first.kind == "local":
+        if reconnected:
+            repairs.notes.append(f"Warning: {missed}. If the ranks hold copies of one model, those now differ.")
+    elif (obstacle := _obstacle(states, source, whole, behind)) or source is None:
+        repairs.distrust[name] = f"This model is out of step: {missed}, and {obstacle}. {_WAYS_OUT}"
+        repairs.notes.append(repairs.distrust[name].replace("This model", "A model", 1))
+    else:
+        repairs.copy_from[name] = source
+        repairs.notes.append(
+            f"{missed.capitalize()}, so parameters, optimizer and scheduler state were copied from rank {source}."
+        )
+
+
+def _obstacle(states: dict[int, OptimizerState], source: int | None, whole: list[int], behind: list[int]) -> str:
+    """Why no copy is known to be right, or nothing if the source's is."""
+    if source is None:
+        return "no rank has a whole step to copy"
+    leader = states[source]
+    if leader.kind == "sharded":
+        return "its state is sharded, so no other rank has a copy"
+    shared_past = all(
+        leader.steps - states[rank].steps <= 1
+        and all(leader.samples.get(step, sample) == sample for step, sample in states[rank].samples.items())
+        for rank in whole
+    )
+    shared_start = len({state.samples[0] for state in states.values()}) == 1
+    leaders_agree = all(states[rank].weights == leader.weights for rank in states if rank not in behind)
+    if leader.is_synced and shared_start and shared_past and leaders_agree:
+        return ""
+    return "its replicas differed before that, as if they were meant to"

@@ -1,0 +1,27 @@
+"""torch's key-value store, which lives outside the ranks so that any of them can be replaced."""
+
+import socket
+from datetime import timedelta
+
+import torch.distributed as dist
+
+LOOPBACK = "127.0.0.1"
+_TIMEOUT = timedelta(minutes=5)
+
+
+def serve() -> dist.TCPStore:
+    """Left to itself a TCPStore listens on every interface, so it is given a socket."""
+    listener = socket.create_server((LOOPBACK, 0), backlog=1024)
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        LOOPBACK,
+        port,
+        is_master=True,
+        timeout=_TIMEOUT,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+
+
+def connect(port: int) -> dist.TCPStore:
+    return dist.TCPStore(LOOPBACK, port, timeout=_TIMEOUT)

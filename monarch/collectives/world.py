@@ -1,0 +1,216 @@
+"""All the process groups of one rank: creating them, reporting on them, releasing and reconnecting them."""
+
+import contextlib
+import sys
+import threading
+import zlib
+from collections.abc import Callable, Collection, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from monarch.collectives import c10d_hooks
+from monarch.collectives.c10d_hooks import GroupSpec
+from monarch.collectives.group import CONNECT_TIMEOUT, Activity, GlooGroup, Group, count_point_to_point
+from monarch.collectives.ledger import Key, Ledger, Op
+
+# Failures are found from the ledgers. A timeout could only end a healthy wait, as for a rank at a breakpoint.
+PATIENCE = timedelta(days=20)
+
+_STALE = (
+    "This process group was given up when the mesh recovered from a failure. "
+    "Create it again, and with it the models and device meshes that use it."
+)
+_FUTURE_WAITERS = ("_engine_run_backward", "wait", "wait_all")
+
+
+class World:
+    def __init__(self, rank: int, size: int, store: dist.Store, epoch: int) -> None:
+        self.rank, self.size, self.store = rank, size, store
+        self.activity = Activity()
+        self.groups: dict[str, Group] = {}
+        self.is_replaying = False
+        """Set while a replaced rank runs a cell by itself: `new_group` then finds the groups that it has joined."""
+        self._epoch = epoch
+        self._is_blind = not c10d_hooks.has(*c10d_hooks.COUNTING)
+        self._closing = threading.Lock()
+        self.adopt_others()
+        count_point_to_point(self.find)
+        if not self._is_blind:
+            self._torch_create = c10d_hooks.replace_group_creation(self._create)
+
+    def find(self, handle: dist.ProcessGroup) -> Group | None:
+        group = self.groups.get(handle.group_name)
+        return group if group and group.handle is handle else None
+
+    def forget(self, handle: dist.ProcessGroup) -> None:
+        """The user has destroyed a group. Its count stays, for the members that have not."""
+        if group := self.find(handle):
+            self.activity.counts[group.key] = group.issued()
+            group.stale_reason = "This process group has been destroyed."
+            del self.groups[group.spec.name]
+
+    def ledger(self) -> Ledger:
+        """Safe on any thread."""
+        activity, waits = self.activity, self.activity.waits
+        counts = activity.counts.copy()
+        unfinished: list[Op] = []
+        for group in list(self.groups.values()):
+            if issued := group.issued():
+                counts[group.key] = issued
+                unfinished += group.unfinished()
+        is_broken = waits.has_failed or waits.release_reason is not None
+        background = frozenset(key for key, thread in activity.background.copy().items() if thread.is_alive())
+        named = c10d_hooks.groups_named()
+        return Ledger(counts, background, tuple(unfinished), self._awaited(), is_broken, self._is_blind, named)
+
+    def release(self, reason: str, close: bool, epoch: int) -> bool:
+        """Make every operation raise, until `reconnect`. Safe on any thread.
+
+        Connections stay open unless `close` is set, so that ranks can finish what all of them have issued.
+        Returns whether there are groups whose operations end without raising, and with garbage.
+        """
+        with self._closing:
+            if epoch < self._epoch:  # It was overtaken by the recovery that it was meant to precede.
+                return False
+            self.activity.waits.release(reason)
+            self.adopt_others()
+            groups = [group for group in self.groups.values() if close or not group.can_abandon_waits]
+            c10d_hooks.close_backends([backend for group in groups for backend in group.open_backends()])
+        return any("nccl" in c10d_hooks.devices_of(group.spec.backend).values() for group in groups)
+
+    def can_reconnect(self) -> bool:
+        hooks_exist = not self._is_blind and c10d_hooks.has(*c10d_hooks.SWAPPING)
+        return hooks_exist and all(group.can_reconnect for group in self.groups.values())
+
+    def reconnect(self, epoch: int, specs: Sequence[GroupSpec]) -> None:
+        """Connect these groups afresh, joining those that are new to this rank. All others become stale."""
+        self._epoch = epoch
+        self.release("the groups are being connected again", True, epoch)
+        mine = [spec for spec in specs if self.rank in spec.members]
+        self._give_up(self.groups.keys() - {spec.name for spec in mine})
+        for spec in mine:
+            if group := self.groups.get(spec.name):
+                group.reconnect(self._meeting_place(spec, 0))
+            else:
+                self._connect(spec, 0, dist.PrefixStore("default_pg", self.store), {})
+                if spec.is_default:
+                    c10d_hooks.set_default_group(self.groups[spec.name].handle)
+        self.activity.counts.clear()
+        self.activity.background.clear()
+        self.activity.waits.release_reason, self.activity.waits.has_failed = None, False
+
+    def settle(self) -> None:
+        """Let operations that every member has issued finish."""
+        for _, group in sorted(self.groups.items()):
+            dist.barrier(group.handle)
+
+    def _give_up(self, names: Collection[str]) -> None:
+        for group in sorted((self.groups.pop(name) for name in names), key=lambda each: each.spec.is_default):
+            group.stale_reason = _STALE
+            with contextlib.suppress(ValueError, AssertionError):  # Destroying the default group destroys all.
+                _destroy(group.handle)
+
+    def adopt_others(self) -> None:
+        """Track the groups that were created past `_create`."""
+        for handle, backend, members in c10d_hooks.registered_groups():
+            if handle.group_name not in self.groups and self._is_trackable(backend):
+                is_default = handle is dist.group.WORLD
+                spec = GroupSpec(handle.group_name, members, backend, PATIENCE, is_default)
+                self.groups[spec.name] = Group(spec, self.rank, handle, self.activity)
+
+    def _is_trackable(self, backend: str) -> bool:
+        in_mesh = not dist.is_initialized() or (dist.get_rank(), dist.get_world_size()) == (
+            self.rank,
+            self.size,
+        )
+        return in_mesh and set(c10d_hooks.devices_of(backend).values()) <= {"gloo", "nccl"}
+
+    def _create(
+        self,
+        size: int,
+        rank: int,
+        members: list[int],
+        backend: str,
+        store: dist.Store,
+        name: str,
+        **options: Any,
+    ) -> Any:
+        """Takes the place of torch's function that creates a group."""
+        is_member = self.rank in members if members else (rank, size) == (self.rank, self.size)
+        if not is_member or not self._is_trackable(backend):
+            return self._torch_create(size, rank, members, backend, store, name, **options)
+        timeout = options.pop("timeout", None)
+        timeout = PATIENCE if c10d_hooks.is_default_timeout(backend, timeout) else timeout
+        spec = GroupSpec(name, tuple(members or range(size)), str(backend), timeout, is_default=not members)
+        joined = self.groups.get(name) if self.is_replaying else None
+        if joined and joined.spec.members == spec.members:
+            return joined.handle, c10d_hooks.store_of(joined.handle)
+        handle = self._connect(spec, self._meet(spec), store, options)
+        return handle, c10d_hooks.store_of(handle)
+
+    def _connect(self, spec: GroupSpec, attempt: int, parent: dist.Store, options: dict[str, Any]) -> Any:
+        is_gloo = set(c10d_hooks.devices_of(spec.backend).values()) == {"gloo"}
+        with c10d_hooks.creating_groups_as(GlooGroup) if is_gloo else contextlib.nullcontext():
+            handle, _ = self._torch_create(
+                len(spec.members),
+                spec.members.index(self.rank),
+                [] if spec.is_default else list(spec.members),
+                dist.Backend(spec.backend),
+                self._meeting_place(spec, attempt),
+                spec.name,
+                timeout=CONNECT_TIMEOUT if is_gloo else spec.timeout,
+                **options,
+            )
+        c10d_hooks.set_timeout(c10d_hooks.backends_of(handle), spec.timeout)
+        c10d_hooks.complete_registration(handle, spec, dist.PrefixStore(f"{spec.name}/", parent))
+        self.groups[spec.name] = Group(spec, self.rank, handle, self.activity)
+        return handle
+
+    def _meeting_place(self, spec: GroupSpec, attempt: int) -> dist.Store:
+        members = zlib.crc32(repr(spec.members).encode())
+        return dist.PrefixStore(f"groups/{self._epoch}/{spec.name}/{members}/{attempt}", self.store)
+
+    def _meet(self, spec: GroupSpec) -> int:
+        """Wait until every member is creating the group: nothing can free a rank from gloo's constructor."""
+        key, waits = Key("new_group", spec.name, spec.members), self.activity.waits
+        self.activity.admit(key, key.kind)
+        op = self.activity.count(key, key.kind)
+        store = self._meeting_place(spec, op.number)
+
+        def decide(verdict: str) -> bytes:
+            # The first verdict stands for all, so no member goes in while another turns back.
+            return store.compare_set("verdict", "", verdict)
+
+        is_last = store.add("arrived", 1) == len(spec.members)
+        pause = 0.001
+        try:
+            while not is_last and not store.check(["verdict"]) and waits.release_reason is None:
+                waits.sleep(op, _no_waker, pause)
+                pause = min(2 * pause, 0.02)
+        except KeyboardInterrupt:
+            if decide("stop") == b"go":
+                self.activity.stop_at_next = True
+                return op.number
+            waits.has_failed = True
+            raise
+        if decide("go" if is_last else "stop") != b"go":
+            waits.release(waits.release_reason or "another rank was stopped while it created the group")
+            waits.check(key.kind)
+        return op.number
+
+    def _awaited(self) -> tuple[Op, ...]:
+        waits, main = self.activity.waits, threading.main_thread().ident or 0
+        if op := waits.by_thread.get(main):
+            return (op,)
+        if waits.futures and sys._current_frames()[main].f_code.co_name in _FUTURE_WAITERS:
+            return tuple(waits.futures.copy())
+        return ()
+
+
+def _no_waker(_: Callable[[Any], None]) -> None:
+    pass
+
+
+_destroy = dist.destroy_process_group

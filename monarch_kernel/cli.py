@@ -1,0 +1,94 @@
+"""The `monarch` command."""
+
+import json
+import sys
+import tempfile
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import click
+
+import monarch
+from monarch_kernel import registry, session, tables
+from monarch_kernel.errors import MonarchError
+from monarch_kernel.link import Link
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (MonarchError, PermissionError) as error:
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "token_normalize_func": str.lower})
+@click.version_option(monarch.__version__)
+def main() -> None:
+    """Distributed PyTorch, interactively."""
+
+
+@main.command()
+@click.option("-n", "size", type=int, metavar="N", help="Start a mesh of N ranks.")
+@click.option("--attach", metavar="NAME", help="Join a mesh that is running.")
+def repl(size: int | None, attach: str | None) -> None:
+    """Open an IPython prompt with the magics loaded."""
+    if size is not None and attach is not None:
+        raise click.UsageError("-n starts a mesh and --attach joins one. Give only one of them.")
+    from monarch_kernel import repl
+
+    repl.run(size, attach)
+
+
+@main.command()
+def ps() -> None:
+    """List your meshes on this machine."""
+    click.echo(tables.mesh_table(registry.live()))
+
+
+@main.command()
+@click.argument("name")
+def stacks(name: str) -> None:
+    """Show where each rank of a mesh is, without disturbing it."""
+    link = Link(registry.find(name))
+    click.echo(link.answer(link.coordinator.stacks.call_one()))
+
+
+@main.command()
+@click.argument("name")
+def stop(name: str) -> None:
+    """End a mesh. Its variables are lost."""
+    click.echo(f"Stopped {session.stop(name)}.")
+
+
+@main.command()
+def doctor() -> None:
+    """Check the installation, by starting a mesh and using it."""
+    from monarch_kernel import doctor
+
+    sys.exit(0 if doctor.run() else 1)
+
+
+@main.command("install-kernel")
+@click.option("--sys-prefix", is_flag=True, help="Install into this Python environment, not for your user.")
+@click.option("--prefix", type=click.Path(file_okay=False), help="Install under PREFIX/share/jupyter.")
+@click.option("--name", default="monarch", show_default=True, help="To have one for each environment.")
+def install_kernel(sys_prefix: bool, prefix: str | None, name: str) -> None:
+    """Offer this environment's Monarch kernel to a Jupyter that is installed elsewhere."""
+    from jupyter_client.kernelspec import KernelSpecManager
+
+    spec = json.loads(resources.files("monarch_kernel").joinpath("kernel.json").read_text())
+    spec["argv"][0] = sys.executable
+    if name != "monarch":
+        spec["display_name"] += f" ({name})"
+    prefix = sys.prefix if sys_prefix else prefix
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, "spec")  # Its mode is copied, and a temporary folder's own is private.
+        folder.mkdir()
+        (folder / "kernel.json").write_text(json.dumps(spec, indent=2))
+        try:
+            place = KernelSpecManager().install_kernel_spec(str(folder), name, user=prefix is None, prefix=prefix)
+        except ValueError as error:
+            raise click.BadParameter(str(error), param_hint="--name") from None
+    click.echo(f"Installed the kernel {spec['display_name']} in {place}")

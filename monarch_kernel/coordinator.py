@@ -1,0 +1,238 @@
+"""The actor that owns a notebook's mesh. Kernels and terminals are only front ends that attach to it.
+
+It does one piece of work at a time, a cell or a restart, and answers questions meanwhile. Front ends import
+this module to call it, so it leaves importing torch to `start`.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Callable, Coroutine, Sequence
+from typing import TYPE_CHECKING, Any
+
+from monarch.hosts.client import host_client
+from monarch.hosts.proc_mesh import ProcMesh
+from monarch.runtime.actor import Actor, concurrent_endpoint, endpoint
+from monarch.runtime.errors import ActorError, SupervisionError
+from monarch.runtime.future import call_in_loop
+from monarch.runtime.liveness import ProcessId
+from monarch.runtime.messages import Environment
+from monarch.runtime.node import local_node
+from monarch.runtime.port import Port, open_port
+from monarch.runtime.selector import name_ranks
+from monarch.runtime.serialize import Payload
+from monarch.runtime.shape import Shape
+from monarch_kernel import registry
+from monarch_kernel.errors import MonarchError
+from monarch_kernel.feed import Feed
+from monarch_kernel.protocol import Event, MeshInfo, MeshSpec, Notice, RankStatus, Report, Request
+
+if TYPE_CHECKING:
+    from monarch_kernel.rank import Rank
+
+_DEATHS_TOGETHER_SECONDS = 0.05
+
+
+class Coordinator(Actor):
+    def __init__(self, spec: MeshSpec, token: str) -> None:
+        self._spec, self._token = spec, token
+        self._feed = Feed(spec.name, range(spec.extent.nelements))
+        self._client: ProcessId | None = None
+        self._is_kept = False
+        self._work: asyncio.Task[Report] | None = None
+        self._actors: dict[str, Payload] = {}
+        loop = asyncio.get_running_loop()
+        self._directory: Port[tuple[str, Payload]] = open_port(
+            lambda entry: call_in_loop(loop, lambda: self._actors.update([entry.load()]))
+        )
+        self._unannounced: list[int] = []
+
+    @concurrent_endpoint
+    async def start(self, origin: Environment | tuple[str, ...]) -> None:
+        """Start ranks in an environment, or put them on existing procs."""
+        from monarch_kernel import crew, foreman, inspection
+
+        self._record(coordinator=ProcessId.of(os.getpid()))
+        self._crew = crew.Crew(self._spec, self._feed.write, self._on_death)
+        self._foreman = foreman.Foreman(self._crew, self._feed)
+        self._inspector = inspection.Inspector(self._crew, self._foreman)
+        try:
+            await (
+                self._crew.launch(self._crew.all, origin)
+                if isinstance(origin, Environment)
+                else self._crew.adopt(origin)
+            )
+        except (ActorError, SupervisionError) as error:
+            raise MonarchError(foreman.describe_failed_start(error, self._crew)) from None
+        self._record(ranks=self._crew.processes())
+
+    @endpoint
+    async def attach(self, front_end: Port[Event], client: ProcessId) -> None:
+        if self._feed.front_end not in (None, front_end):
+            self._notify(f"The mesh {self._spec.name} was taken over by process {client.pid}. {self._rejoin()}")
+        self._feed.front_end, self._client = front_end, client
+        self._record(client=client)
+        self._announce_deaths()
+
+    @endpoint
+    async def detach(self, front_end: Port[Event]) -> None:
+        if self._feed.front_end == front_end:
+            self._feed.front_end = self._client = None
+            self._record(client=None)
+
+    @endpoint
+    async def keep(self) -> None:
+        if self._crew.is_adopted:
+            raise MonarchError("These processes belong to your kernel, and end with it. Use `%monarch start --keep`.")
+        await host_client().keep(local_node().address)
+        self._is_kept = True
+        self._record(is_kept=True)
+
+    @endpoint
+    async def info(self) -> MeshInfo:
+        return MeshInfo(self._spec, self._crew.backend, "cuda" if self._crew.uses_gpus else "cpu", self._is_kept)
+
+    @endpoint
+    async def procs(self) -> ProcMesh:
+        return ProcMesh(Shape.whole(self._spec.extent), self._crew.procs, self._directory)
+
+    @endpoint
+    async def actors(self) -> dict[str, Payload]:
+        return self._actors
+
+    @concurrent_endpoint
+    async def run(self, front_end: Port[Event], request: Request, follower: Port[Event] | None) -> Report | None:
+        """Without a follower, the cell runs in the background and this returns at once."""
+        self._admit(front_end, self._crew.all if self._is_working() else ())
+        self._crew.require_able(request.ranks)
+        work = self._begin(request.ranks, follower, lambda: self._foreman.run(request))
+        return await self._outcome(work) if follower else None
+
+    @concurrent_endpoint
+    async def follow(self, follower: Port[Event] | None) -> Report:
+        if self._work is None:
+            raise MonarchError("No cell has run on this mesh. `%%remote --bg` starts one in the background.")
+        if follower:
+            self._feed.follow(follower)
+        return await self._outcome(self._work)
+
+    @endpoint
+    async def interrupt(self, front_end: Port[Event]) -> bool:
+        """Returns whether there was anything to interrupt."""
+        self._admit(front_end, ())
+        return self._foreman.interrupt() or self._is_working()
+
+    @endpoint
+    async def reach(self, front_end: Port[Event], ranks: Sequence[int]) -> Rank:
+        """The shells of idle ranks, for a front end to move variables without passing them through here."""
+        self._admit(front_end, ranks)
+        self._crew.require_able(ranks)
+        return self._crew.on(ranks)
+
+    @concurrent_endpoint
+    async def restart(
+        self, front_end: Port[Event], ranks: Sequence[int], environment: Environment, follower: Port[Event]
+    ) -> Report:
+        self._admit(front_end, ())
+        self._foreman.check_restart(ranks)
+        if len(ranks) == len(self._crew.all):
+            await self._cancel_work()
+            self._actors.clear()
+        else:
+            self._admit(front_end, self._crew.all if self._is_working() else ())
+        self._unannounced.clear()
+        report = await self._outcome(self._begin(ranks, follower, lambda: self._foreman.restart(ranks, environment)))
+        self._record(ranks=self._crew.processes())
+        return report
+
+    @concurrent_endpoint
+    async def end(self) -> None:
+        await self._cancel_work()
+        await self._crew.stop(self._crew.all, "the mesh was stopped")
+        self._feed.flush()
+
+    @concurrent_endpoint
+    async def status(self) -> list[RankStatus]:
+        return await self._inspector.status()
+
+    @concurrent_endpoint
+    async def stacks(self) -> str:
+        return await self._inspector.stacks()
+
+    @concurrent_endpoint
+    async def peek(self, expression: str, ranks: Sequence[int]) -> dict[int, str]:
+        return await self._inspector.peek(expression, ranks)
+
+    def _admit(self, front_end: Port[Event], ranks: Sequence[int]) -> None:
+        """Refuse a front end that is not the attached one, and ranks that are at work."""
+        if front_end != self._feed.front_end:
+            holder = f"was taken over by process {self._client.pid}" if self._client else "is detached"
+            raise MonarchError(f"The mesh {self._spec.name} {holder}. {self._rejoin()}")
+        if ranks and self._is_working():
+            running = self._foreman.running()
+            if not running:
+                raise MonarchError(
+                    "The mesh is restarting, or recovering from a failure. `%monarch wait` follows that."
+                )
+            if not set(running).isdisjoint(ranks):
+                raise MonarchError(
+                    f"A cell is still running on {name_ranks(running)}. `%monarch wait` follows it, "
+                    "`%monarch interrupt` stops it, and `%monarch peek EXPR` looks inside."
+                )
+
+    def _rejoin(self) -> str:
+        return f"To use it here again: %monarch attach {self._spec.name}"
+
+    def _is_working(self) -> bool:
+        return self._work is not None and not self._work.done()
+
+    def _begin(
+        self,
+        ranks: Sequence[int],
+        follower: Port[Event] | None,
+        work: Callable[[], Coroutine[Any, Any, Report]],
+    ) -> asyncio.Task[Report]:
+        async def with_output() -> Report:
+            try:
+                return await work()
+            finally:
+                self._feed.end()
+                self._announce_deaths()
+
+        self._announce_deaths()
+        self._feed.begin(ranks, follower)
+        self._work = asyncio.create_task(with_output())
+        return self._work
+
+    async def _outcome(self, work: asyncio.Task[Report]) -> Report:
+        try:
+            return await asyncio.shield(work)
+        except asyncio.CancelledError:
+            if not work.cancelled():
+                raise
+            raise MonarchError("The cell did not finish: its mesh was restarted or stopped.") from None
+
+    async def _cancel_work(self) -> None:
+        if self._work and self._work.cancel():
+            with contextlib.suppress(asyncio.CancelledError):
+                await self._work
+
+    def _on_death(self, rank: int) -> None:
+        if not self._foreman.take_death(rank):
+            self._unannounced.append(rank)
+            asyncio.get_running_loop().call_later(_DEATHS_TOGETHER_SECONDS, self._announce_deaths)
+
+    def _announce_deaths(self) -> None:
+        dead = [rank for rank in self._unannounced if rank in self._crew.dead and rank in self._crew.identities]
+        if dead and self._client and self._client.is_alive():
+            self._unannounced.clear()
+            self._notify(f"In the mesh {self._spec.name}: {self._inspector.describe_deaths(dead)}")
+
+    def _notify(self, text: str) -> None:
+        if self._feed.front_end:
+            self._feed.front_end.send(Notice(text))
+
+    def _record(self, **changes: Any) -> None:
+        registry.update(self._spec.name, self._token, **changes)

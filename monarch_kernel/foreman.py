@@ -1,0 +1,146 @@
+"""The coordinator's work: running a cell with the recovery after it, and replacing ranks."""
+
+import contextlib
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from monarch.collectives.repair import replaced_reason
+from monarch.runtime.errors import ActorError, SupervisionError
+from monarch.runtime.messages import Environment
+from monarch.runtime.selector import label_of, name_ranks
+from monarch_kernel import frames
+from monarch_kernel.crew import Crew
+from monarch_kernel.errors import MonarchError
+from monarch_kernel.feed import Feed
+from monarch_kernel.job import Job
+from monarch_kernel.protocol import Cell, Report, Request
+from monarch_kernel.recovery import Recovery
+
+
+class _Setup(NamedTuple):
+    cell: Cell
+    ranks: tuple[int, ...]
+    groups_named: int
+
+
+class Foreman:
+    def __init__(self, crew: Crew, feed: Feed) -> None:
+        self._crew, self._feed = crew, feed
+        self._recovery = Recovery(crew)
+        self._runs = itertools.count(1)
+        self._setups: dict[tuple[str, tuple[int, ...]], _Setup] = {}
+        self._job: Job | None = None
+        self._is_interrupted = False
+        self.cell_filename: str | None = None
+
+    def running(self) -> list[int]:
+        return self._job.running if self._job else []
+
+    def interrupt(self) -> bool:
+        self._is_interrupted = True
+        if self._job:
+            self._job.stop()
+        for rank, run in self._crew.stuck.items():
+            self._crew.on([rank]).interrupt.call_each(run)
+        return bool(self._job or self._crew.stuck)
+
+    def take_death(self, rank: int) -> bool:
+        """Returns whether the running cell will report it."""
+        self._recovery.note_broken_groups()
+        if self._job and self._job.awaits(rank):
+            self._job.wake()
+            return True
+        self._recovery.hold_groups()
+        return False
+
+    async def run(self, request: Request) -> Report:
+        self._is_interrupted = False
+        if self._recovery.is_owed:  # A rank that did not stop may have by now.
+            for note in await self._recovery.run():
+                self._feed.say(note)
+        run = next(self._runs)
+        filename = f"<remote-{run}-{request.token[:4]}>"
+        frames.register_source(filename, request.source)
+        cell = Cell(request.source, filename, request.token, run, run, 0, request.keeps_value)
+        named = self._crew.ledgers[request.ranks[0]].groups_named
+        report = await self._run_cell(cell, request.ranks, request.timeout)
+        if request.is_setup and not report.failure:
+            self._setups[request.source, request.ranks] = _Setup(cell._replace(keeps_value=False), request.ranks, named)
+        return report
+
+    def check_restart(self, ranks: Sequence[int]) -> None:
+        crew = self._crew
+        if crew.is_adopted:
+            raise MonarchError(f"Nothing was restarted. {crew.restart_advice()}")
+        if others := {*crew.dead, *crew.stuck}.difference(ranks):
+            raise MonarchError(
+                f"Nothing was restarted: the ranks can only rejoin together, and {name_ranks(others)} cannot. "
+                f"{crew.restart_advice(also=ranks)}"
+            )
+
+    async def restart(self, ranks: Sequence[int], environment: Environment) -> Report:
+        crew = self._crew
+        is_partial = len(ranks) < len(crew.all)
+        self._is_interrupted = False
+        try:
+            await crew.launch(ranks, environment)
+        except (ActorError, SupervisionError) as error:
+            raise MonarchError(describe_failed_start(error, crew)) from None
+        if is_partial:
+            self._recovery.note_broken_groups(newcomers=ranks)
+            for note in await self._recovery.run():
+                self._feed.say(note)
+        else:
+            self._recovery.reset()
+        report = await self._replay_setup(ranks, is_partial)
+        if is_partial and not crew.dead and not crew.stuck:
+            guarded = await crew.on(crew.all).distrust_shared_with.call(tuple(ranks))
+            if any(guarded.values()):
+                self._feed.say(replaced_reason(ranks).replace("This model", "A model", 1))
+        return report
+
+    async def _replay_setup(self, ranks: Sequence[int], is_partial: bool) -> Report:
+        for setup in self._setups.values():
+            if not (targets := [rank for rank in ranks if rank in setup.ranks]):
+                continue
+            cell = setup.cell._replace(run=next(self._runs), replay_from=setup.groups_named if is_partial else None)
+            if failure := (await self._run_cell(cell, targets, None)).failure:
+                first_line = setup.cell.source.strip().partition("\n")[0]
+                cause = "needs the other ranks" if failure.is_unmatched and is_partial else "failed"
+                summary = f"The setup cell that begins `{first_line}` {cause}"
+                advice = (
+                    f"{name_ranks(ranks).capitalize()} is running again, but has not run the rest of that cell or "
+                    f"any later setup cell. Run what it lacks with `%%remote --ranks {label_of(targets)}`, or on all ranks."
+                )
+                return Report([], failure._replace(summary=summary, report=f"{summary}:\n{failure.report}\n{advice}"))
+        return Report([], None)
+
+    async def _run_cell(self, cell: Cell, ranks: Sequence[int], timeout: float | None) -> Report:
+        cell = cell._replace(period=self._recovery.next_period())
+        self.cell_filename = cell.filename
+        job = self._job = Job(self._crew, cell, ranks, timeout, self._feed.say, self._feed.progress)
+        try:
+            await job.run(is_stopped=self._is_interrupted)
+        finally:
+            self._job = None
+        if job.has_failed:
+            self._recovery.note_failure(ranks)
+        if job.doom:
+            self._recovery.note_broken_groups()
+        notes = await self._recovery.run()
+        with contextlib.suppress(SupervisionError):
+            await self._crew.drain()
+        if not job.has_failed:
+            for note in notes:
+                self._feed.say(note)
+        return job.report(notes)
+
+
+def describe_failed_start(error: Exception, crew: Crew) -> str:
+    said = next(iter(crew.last_output.values()), b"").decode(errors="replace").strip()
+    return (
+        f"The ranks could not start. {error}"
+        + (f"\n{said}" if said else "")
+        + "\n`monarch doctor` checks the installation."
+    )

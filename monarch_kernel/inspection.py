@@ -1,0 +1,76 @@
+"""Looking at ranks without disturbing them, whether they are idle, busy or stuck."""
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+
+import psutil
+
+from monarch.runtime.errors import ActorError, group_ranks
+from monarch_kernel import explain
+from monarch_kernel.crew import Crew, answers_within
+from monarch_kernel.foreman import Foreman
+from monarch_kernel.protocol import Probe, RankStatus
+
+_CPU_SAMPLE_SECONDS = 0.1
+_PEEK_SECONDS = 3.0
+
+
+class Inspector:
+    def __init__(self, crew: Crew, foreman: Foreman) -> None:
+        self._crew, self._foreman = crew, foreman
+
+    async def status(self) -> list[RankStatus]:
+        crew = self._crew
+        probes = await crew.probe(crew.living)
+        processes = {}
+        for rank in crew.living:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                processes[rank] = psutil.Process(crew.identities[rank].pid)
+                processes[rank].cpu_percent()
+        await asyncio.sleep(_CPU_SAMPLE_SECONDS)
+        rows = []
+        for rank in crew.all:
+            cpu = memory = None
+            with contextlib.suppress(KeyError, psutil.Error):
+                cpu, usage = processes[rank].cpu_percent(), processes[rank].memory_full_info()
+                # Ranks share most of their pages with the fork server, which the resident size hides.
+                memory = getattr(usage, "pss", usage.uss)
+            host, pid, _ = crew.identities[rank]
+            probe = probes.get(rank)
+            rows.append(RankStatus(rank, host, pid, self._state(rank, probe), cpu, memory, probe and probe.gpu_bytes))
+        return rows
+
+    async def stacks(self) -> str:
+        crew = self._crew
+        probes = await crew.probe(crew.living)
+        waiting = {rank: probe.ledger.awaited[0].name for rank, probe in probes.items() if probe.ledger.awaited}
+        text = explain.stacks(await crew.stacks(crew.living, probes), waiting, self._foreman.cell_filename)
+        dead = [explain.labelled(ranks, how) for how, ranks in group_ranks(crew.dead.items()).items()]
+        return "\n".join(filter(None, [text, *dead]))
+
+    async def peek(self, expression: str, ranks: Sequence[int]) -> dict[int, str]:
+        answers = await answers_within(ranks, self._crew.on(ranks).peek.call_each(expression), _PEEK_SECONDS)
+        texts = {}
+        for rank in ranks:
+            if rank not in answers:
+                texts[rank] = (
+                    f"(no answer in {_PEEK_SECONDS:g} s: the expression is slow, or native code holds the GIL)"
+                )
+            elif error := answers[rank].exception():
+                texts[rank] = str(error.exception) if isinstance(error, ActorError) else "(dead)"
+            else:
+                texts[rank] = answers[rank].get()
+        return texts
+
+    def describe_deaths(self, ranks: Sequence[int]) -> str:
+        return "\n".join(explain.deaths(ranks, self._crew))
+
+    def _state(self, rank: int, probe: Probe | None) -> str:
+        if rank in self._crew.dead:
+            return f"dead ({self._crew.dead[rank].removeprefix('was ')})"
+        if rank in self._crew.stuck:
+            return "did not stop"
+        if rank not in self._foreman.running():
+            return "idle"
+        return f"waiting in {probe.ledger.awaited[0].name}" if probe and probe.ledger.awaited else "running"

@@ -1,0 +1,275 @@
+"""A mesh of ranks that run cells: the Python API under the magics."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from monarch.collectives.environment import shared_variables
+from monarch.hosts.client import current_environment, host_client
+from monarch.hosts.proc_mesh import ProcMesh
+from monarch.logs.printer import write
+from monarch.runtime import actor_mesh, addresses, definitions, selector
+from monarch.runtime.definitions import Arrival
+from monarch.runtime.errors import ActorError, group_ranks
+from monarch.runtime.future import Future
+from monarch.runtime.messages import Environment
+from monarch.runtime.selector import Selector, SelectorError, name_ranks
+from monarch.runtime.shape import Extent, Shape
+from monarch.runtime.value_mesh import ValueMesh
+from monarch_kernel import registry, screen, transfer
+from monarch_kernel.errors import MonarchError, RemoteError, interruption
+from monarch_kernel.link import Link
+from monarch_kernel.protocol import MeshInfo, MeshSpec, RankStatus, Report, Request
+
+T = TypeVar("T")
+
+Ranks = int | str | Iterable[int] | Selector | None
+"""A rank, some ranks, a selector such as "0-3,6", or None for all."""
+
+_PRELOAD = ("monarch_kernel.inspection",)
+_RANK_NAMES = {"rank", "world_size", "local_rank", "coords", "device"}
+
+
+def environment_for(spec: MeshSpec) -> Environment:
+    """The kernel's environment as it is now, with the mesh's own variables."""
+    return current_environment(_PRELOAD, {**shared_variables(spec.threads), **spec.variables})
+
+
+class Mesh:
+    """Get one from `monarch_kernel.start`, `current`, `use` or `attach`.
+
+    A failed cell raises `RemoteError`, an interrupted one `KeyboardInterrupt`, and a refusal `MonarchError`.
+    """
+
+    def __init__(self, link: Link, adopted: ProcMesh | None = None) -> None:
+        self._link, self._coordinator = link, link.coordinator
+        self.adopted = adopted
+        """The user's own procs, if the ranks were put on those."""
+        self.is_closed = False
+        self._spec = self.info().spec
+
+    @property
+    def name(self) -> str:
+        return self._spec.name
+
+    @property
+    def extent(self) -> Extent:
+        return self._spec.extent
+
+    @property
+    def has_ended(self) -> bool:
+        return self.is_closed or self._link.has_ended
+
+    @property
+    def procs(self) -> ProcMesh:
+        """The processes that run the cells. Actors can be spawned on them. Read it again after a restart."""
+        return self._link.answer(self._coordinator.procs.call_one())
+
+    @property
+    def actors(self) -> dict[str, Any]:
+        """The actors that were spawned on `procs`, by name, whichever kernel spawned them."""
+        return {name: mesh.load() for name, mesh in self._link.answer(self._coordinator.actors.call_one()).items()}
+
+    def info(self) -> MeshInfo:
+        return self._link.answer(self._coordinator.info.call_one())
+
+    def run(
+        self,
+        code: str,
+        *,
+        ranks: Ranks = None,
+        out: bool = False,
+        timeout: float | None = None,
+        background: bool = False,
+        setup: bool = False,
+        token: str | None = None,
+    ) -> Any:
+        """Run a cell, showing its output and its last expression.
+
+        With `out`, that expression is returned instead, as `pull` would give it. A `setup` cell is run again on
+        every rank that is replaced. Classes that cells with the same `token` define count as the same class.
+        """
+        if out and background:
+            raise MonarchError("A background cell has no value yet. Assign it on the ranks, and pull it later.")
+        if timeout is not None and not 0 < timeout < math.inf:
+            raise MonarchError(f"A timeout must be a positive number of seconds, not {timeout}.")
+        chosen, is_single = self._select(ranks)
+        request = Request(code.replace("\r\n", "\n"), chosen, token or addresses.token(), out, timeout, setup)
+        link, run = self._link, self._coordinator.run
+        if background:
+            link.answer(run.call_one(link.port, request, None))
+            return None
+        self._conclude(link.follow(lambda follower: run.call_one(link.port, request, follower)))
+        return next(iter(self._fetch(None, chosen, is_single).values())) if out else None
+
+    def wait(self) -> None:
+        """Show the output of the latest cell from its start, and follow it to its end."""
+        self._conclude(self._link.follow(self._coordinator.follow.call_one, stop_interrupts=False))
+
+    def interrupt(self) -> str | None:
+        """Stop a background cell and wait for that. Returns the report of where it was, or None if idle."""
+        if not self._link.answer(self._coordinator.interrupt.call_one(self._link.port)):
+            return None
+        failure = self._link.answer(self._coordinator.follow.call_one(None)).failure
+        return failure.report if failure else "The cell has finished."
+
+    def push(
+        self,
+        variables: Mapping[str, Any] | None = None,
+        /,
+        *,
+        ranks: Ranks = None,
+        scatter: bool = False,
+        **more: Any,
+    ) -> None:
+        """Copy variables to the ranks: to all of them or, if that fails, to none. Tensors arrive on the CPU.
+
+        With `scatter`, each rank gets its own part of each value, split along the first axis.
+        """
+        values = {**(variables or {}), **more}
+        if bad := [name for name in values if not name.isidentifier()]:
+            raise MonarchError(f"Nothing was pushed: {bad[0]!r} cannot be the name of a variable.")
+        chosen, _ = self._select(ranks)
+        shells = self._link.answer(self._coordinator.reach.call_one(self._link.port, chosen))
+        try:
+            if scatter:
+                parts = {name: transfer.split(name, value, len(chosen)) for name, value in values.items()}
+                payloads = [transfer.serialize({name: parts[name][at] for name in parts}) for at in range(len(chosen))]
+            else:
+                payloads = [transfer.serialize(values)]
+        except MonarchError as error:
+            raise MonarchError(f"Nothing was pushed: {error} Create it on the ranks, with %%remote.") from None
+        # Whoever pushes a class or function by name means it as it is now.
+        refresh = [definitions.id_of(value) for value in values.values() if isinstance(value, transfer.DEFINITIONS)]
+        receivers = [actor_mesh.take(shells, [at]) for at in range(len(chosen))] if scatter else [shells]
+        try:
+            staged = [
+                reply
+                for receiver, payload in zip(receivers, payloads, strict=True)
+                for reply in receiver.stage.call_each(payload, refresh)
+            ]
+            kept = _answers("Nothing was pushed", chosen, staged)
+        except BaseException:
+            shells.finish_push.broadcast(False)
+            raise
+        _answers("The push did not finish", chosen, shells.finish_push.call_each(True))
+        if own := sorted({name for names in kept for name in names} - _RANK_NAMES):
+            write(
+                2,
+                f"The pushed code uses the ranks' own {', '.join(own)}. To use the kernel's, push by name.\n",
+            )
+
+    def pull(self, name: str, *, ranks: Ranks = None) -> Any:
+        """Copy a variable back, as a `ValueMesh`, or as the plain value if `ranks` is one number.
+
+        Tensors arrive on the CPU. The name may go on to an attribute, as in "model.module".
+        """
+        return self.pull_many([name], ranks=ranks)[name]
+
+    def pull_many(self, names: Sequence[str], *, ranks: Ranks = None) -> dict[str, Any]:
+        """Like `pull`, but variables that share objects go on sharing them."""
+        return self._fetch(names, *self._select(ranks))
+
+    def peek(self, expression: str, *, ranks: Ranks = None) -> dict[int, str]:
+        """The repr of an expression on each rank, busy or not. It sees the locals of the running function."""
+        return self._link.answer(self._coordinator.peek.call_one(expression, self._select(ranks)[0]))
+
+    def stacks(self) -> str:
+        return self._link.answer(self._coordinator.stacks.call_one())
+
+    def status(self) -> list[RankStatus]:
+        return self._link.answer(self._coordinator.status.call_one())
+
+    def restart(self, *, ranks: Ranks = None) -> None:
+        """Replace the processes of some ranks, or all. The other ranks keep their variables and groups."""
+        link, chosen, environment = self._link, self._select(ranks)[0], environment_for(self._spec)
+        restart = self._coordinator.restart
+        self._conclude(link.follow(lambda follower: restart.call_one(link.port, chosen, environment, follower)))
+
+    def keep(self) -> None:
+        """Let the mesh outlive this process, until someone stops it."""
+        self._link.answer(self._coordinator.keep.call_one())
+
+    def take_over(self) -> None:
+        """Become the one front end that may run cells."""
+        self._link.attach()
+
+    def detach(self) -> None:
+        """Keep the mesh, and leave it."""
+        self.keep()
+        self._link.answer(self._coordinator.detach.call_one(self._link.port))
+        self._close()
+
+    def stop(self) -> None:
+        """End the ranks and all that they started. Procs that are a slice or a copy of a `ProcMesh` live on."""
+        if self.is_closed:
+            return
+        record = self._link.record
+        self._coordinator.end.call_one().exception()  # If it has died, so have its ranks.
+        self._link.flush()
+        host_client().stop((record.address,), "the mesh was stopped").get()
+        if self.adopted is not None and self.adopted.is_owner:
+            self.adopted.stop().get()
+        registry.remove(record.name, record.token)
+        self._close()
+
+    def __repr__(self) -> str:
+        return f"Mesh({self.name!r}, {self.extent})"
+
+    def _close(self) -> None:
+        self.is_closed = True
+        self._link.port.close()
+
+    def _select(self, ranks: Ranks) -> tuple[tuple[int, ...], bool]:
+        """The ranks, and whether they were given as one number."""
+        if self.is_closed:
+            raise MonarchError(f"The mesh {self.name} has been stopped, or detached from.")
+        if ranks is None:
+            return tuple(range(self.extent.nelements)), False
+        is_list = not isinstance(ranks, int | str | Selector)
+        try:
+            if not isinstance(ranks, Selector):
+                ranks = selector.parse(str(ranks) if isinstance(ranks, int | str) else ",".join(map(str, ranks)))
+            return tuple(ranks.resolve(self.extent)), ranks.is_number and not is_list
+        except SelectorError as error:
+            raise MonarchError(str(error)) from None
+
+    def _fetch(self, names: Sequence[str] | None, ranks: tuple[int, ...], is_single: bool) -> dict[str, Any]:
+        shells = self._link.answer(self._coordinator.reach.call_one(self._link.port, ranks))
+        known = definitions.defined_here()  # Held until the values are loaded.
+        payloads = _answers("Nothing was pulled", ranks, shells.fetch.call_each(names, frozenset(known)))
+        try:
+            loaded = [transfer.deserialize(payload, Arrival(refresh_copies=True)) for payload in payloads]
+        except MonarchError as error:
+            advice = "Pull something plainer, such as a state_dict."
+            raise MonarchError(f"Nothing was pulled: in the kernel, {error} {advice}") from None
+        if is_single:
+            return loaded[0]
+        whole = Shape.whole(self.extent)
+        shape = whole if len(ranks) == len(whole.ranks) else whole.take(ranks)
+        return {
+            name: ValueMesh(shape, {rank: values[name] for rank, values in zip(ranks, loaded, strict=True)})
+            for name in loaded[0]
+        }
+
+    def _conclude(self, report: Report | None) -> None:
+        assert report is not None
+        for ranks, bundle in report.displays:
+            screen.show_result(ranks, bundle)
+        if failure := report.failure:
+            if failure.is_interruption:
+                raise interruption(failure.report)
+            raise RemoteError(failure.summary, failure.report, failure.ranks)
+
+
+def _answers(heading: str, ranks: Sequence[int], replies: Sequence[Future[T]]) -> list[T]:
+    errors = {rank: error for rank, reply in zip(ranks, replies, strict=True) if (error := reply.exception())}
+    if errors:
+        causes = (
+            (rank, str(error.exception if isinstance(error, ActorError) else error)) for rank, error in errors.items()
+        )
+        where = [f"on {name_ranks(each)}, {cause}" for cause, each in group_ranks(causes).items()]
+        others = [rank for rank in ranks if rank not in errors]
+        advice = f" `--ranks {selector.label_of(others)}` selects the others." if others else ""
+        raise MonarchError(f"{heading}: {' '.join(where)}{advice}")
+    return [reply.get() for reply in replies]

@@ -1,0 +1,145 @@
+"""What a front end, the coordinator and the ranks say to each other. Nothing here needs torch."""
+
+import enum
+from typing import Any, NamedTuple
+
+from monarch.collectives.ledger import Ledger
+from monarch.runtime.shape import Extent
+
+Bundle = tuple[dict[str, Any], dict[str, Any]]
+"""The data and metadata of a display, by MIME type."""
+
+
+class MeshSpec(NamedTuple):
+    name: str
+    extent: Extent
+    backend: str
+    """As asked for, so it may be "auto"."""
+    variables: dict[str, str]
+    threads: int | None
+    """For each rank. None if the user has chosen."""
+
+
+class MeshInfo(NamedTuple):
+    spec: MeshSpec
+    backend: str
+    device_type: str
+    is_kept: bool
+
+
+class Request(NamedTuple):
+    """A cell, as the user asked for it."""
+
+    source: str
+    ranks: tuple[int, ...]
+    token: str
+    """Unique to this run. It names the cell's file, and the classes that it defines."""
+    keeps_value: bool = False
+    timeout: float | None = None
+    is_setup: bool = False
+
+
+class Cell(NamedTuple):
+    """A cell, as the ranks get it."""
+
+    source: str
+    filename: str
+    token: str
+    run: int
+    """Counts every run on the mesh."""
+    number: int
+    """The run in which the cell was first run, which differs for a replayed one."""
+    period: int
+    """Optimizer steps are compared within a period. It ends whenever the ranks are known to be in step."""
+    keeps_value: bool
+    replay_from: int | None = None
+    """For a replaced rank that runs a setup cell alone: how many groups had been named before that cell."""
+
+
+class Frame(NamedTuple):
+    filename: str
+    line_number: int
+    function: str
+    text: str
+
+
+class Ending(enum.Enum):
+    COMPLETED = enum.auto()
+    RAISED = enum.auto()
+    INTERRUPTED = enum.auto()
+    RELEASED = enum.auto()
+    """It was waiting for other ranks, and the error is only the result of that."""
+
+
+class Problem(NamedTuple):
+    ending: Ending
+    trace: str
+    """The traceback, up to the final message."""
+    message: str
+    place: Frame | None
+    waited_in: str | None
+
+
+class Outcome(NamedTuple):
+    """How a cell ended on one rank."""
+
+    problem: Problem | None
+    display: Bundle | None
+    ledger: Ledger
+
+
+class Probe(NamedTuple):
+    """What a rank is doing at this moment."""
+
+    ledger: Ledger
+    stack: tuple[Frame, ...]
+    """Outermost first. Empty when no cell is running."""
+    cpu_seconds: float
+    gpu_bytes: int | None
+
+
+class Failure(NamedTuple):
+    summary: str
+    report: str
+    ranks: list[int]
+    is_interruption: bool
+    is_unmatched: bool
+    """No rank raised: one only waited for another that was not taking part."""
+
+
+class Report(NamedTuple):
+    """How a cell ended on the mesh."""
+
+    displays: list[tuple[list[int], Bundle]]
+    failure: Failure | None
+
+
+class RankStatus(NamedTuple):
+    rank: int
+    host: str
+    pid: int
+    state: str
+    cpu_percent: float | None
+    memory_bytes: int | None
+    gpu_bytes: int | None
+
+
+class Text(NamedTuple):
+    descriptor: int
+    text: str
+
+
+class Progress(NamedTuple):
+    text: str
+    is_uneven: bool
+    """Some ranks have finished and others have not."""
+    seconds: int
+
+
+class Notice(NamedTuple):
+    """Something that happened between cells."""
+
+    text: str
+
+
+Event = Text | Progress | Notice

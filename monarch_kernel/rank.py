@@ -1,0 +1,235 @@
+"""The actor that runs cells. It has its proc's main thread, since only that can be interrupted."""
+
+import faulthandler
+import gc
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch._dynamo  # The first optimizer would otherwise import it in every rank.
+import torch.distributed as dist
+
+from monarch.collectives import c10d_hooks, guards, stamps, store
+from monarch.collectives.c10d_hooks import GroupSpec
+from monarch.collectives.default_group import DefaultGroup
+from monarch.collectives.environment import rank_variables
+from monarch.collectives.ledger import Ledger
+from monarch.collectives.repair import Repairs, Survey
+from monarch.collectives.training import Training
+from monarch.collectives.work import CollectiveAbandoned, is_lost_peer
+from monarch.collectives.world import World
+from monarch.logs.capture import flush_streams
+from monarch.runtime.actor import Actor, control_endpoint, endpoint
+from monarch.runtime.context import current_rank
+from monarch.runtime.errors import format_exception, summarize
+from monarch.runtime.node import local_node
+from monarch.runtime.serialize import Payload
+from monarch.runtime.shape import Extent, Point
+from monarch_kernel import frames, transfer
+from monarch_kernel.errors import MonarchError
+from monarch_kernel.interrupts import Interrupter
+from monarch_kernel.protocol import Cell, Ending, Outcome, Probe, Problem
+from monarch_kernel.shell import shell
+
+DUMP_SIGNAL = signal.SIGUSR2
+"""Makes a rank write its stacks to `dump_path`, even while native code holds the GIL. So does a crash."""
+
+
+def dump_path(proc: str) -> str:
+    return f"{proc}-stack"
+
+
+class Identity(NamedTuple):
+    host: str
+    pid: int
+    main_thread: int
+
+
+class Rank(Actor):
+    def __init__(self, extent: Extent, store_port: int, uses_gpus: bool, threads: int | None) -> None:
+        self._extent, self._store_port, self._uses_gpus, self._threads = (
+            extent,
+            store_port,
+            uses_gpus,
+            threads,
+        )
+        self._inbox = transfer.Inbox(shell.user_ns)
+
+    @endpoint
+    def set_up(self, ranks: Sequence[int], epoch: int) -> Identity:
+        rank = ranks[current_rank().rank]
+        point = Point(rank, self._extent)
+        # Scripts take LOCAL_RANK for the number of their GPU, and all of these ranks share one host's.
+        flat = Point(rank, Extent(["gpus"], [self._extent.nelements]))
+        os.environ.update(rank_variables(flat if self._uses_gpus else point, store.LOOPBACK, self._store_port))
+        if self._threads:
+            torch.set_num_threads(self._threads)
+        device = torch.device("cuda", rank) if self._uses_gpus else torch.device("cpu")
+        if self._uses_gpus:
+            torch.cuda.set_device(device)
+        shell.user_ns.update(
+            rank=rank,
+            world_size=self._extent.nelements,
+            local_rank=int(os.environ["LOCAL_RANK"]),
+            coords=dict(point),
+            device=device,
+            torch=torch,
+            dist=dist,
+        )
+        self._world = World(rank, self._extent.nelements, store.connect(self._store_port), epoch)
+        self._default_group = DefaultGroup(self._world)
+        self._training = Training(self._world)
+        self._interrupter = Interrupter(self._world.activity)
+        shell.before_statement = self._interrupter.before_statement
+        dumps = os.open(dump_path(local_node().address), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        faulthandler.enable(dumps)
+        faulthandler.register(DUMP_SIGNAL, dumps)
+        faulthandler.register(signal.SIGTERM, dumps, chain=True)
+        return Identity(socket.gethostname(), os.getpid(), threading.get_ident())
+
+    @endpoint
+    def join(self, backend: str) -> Ledger:
+        if backend != "none" and not dist.is_initialized():
+            self._default_group.create(backend)
+        return self._world.ledger()
+
+    @endpoint
+    def execute(self, cell: Cell) -> Outcome:
+        self._begin(cell)
+        classes = transfer.classes_in(shell.user_ns) if "class" in cell.source else None
+        try:
+            shell.execute(cell.source, cell.filename, cell.keeps_value)
+        except KeyboardInterrupt as error:  # It landed between the user's code and ours.
+            shell.error = error
+        finally:
+            self._interrupter.end()
+        if classes is not None:
+            transfer.share_new_classes(shell.user_ns, classes, cell.token)
+        self._world.is_replaying = False
+        self._default_group.restore()
+        flush_streams()
+        display, shell.display = shell.display, None
+        return Outcome(None if shell.error is None else self._describe(shell.error), display, self._world.ledger())
+
+    @endpoint
+    def stage(self, payload: Payload, refresh: Collection[str]) -> list[str]:
+        return self._inbox.stage(payload, refresh)
+
+    @endpoint
+    def finish_push(self, commit: bool) -> None:
+        self._inbox.finish(commit)
+
+    @endpoint
+    def fetch(self, paths: Sequence[str] | None, receiver_has: Collection[str]) -> Payload:
+        """Variables, or with None the last cell's value, which is then let go."""
+        if paths is None:
+            values, shell.value = {"the last expression": shell.value}, None
+        else:
+            values = {path: transfer.look_up(shell.user_ns, path) for path in paths}
+        return transfer.serialize(values, receiver_has)
+
+    @endpoint
+    def survey(self, period: int) -> Survey:
+        self._training.steps.period = period
+        specs = [group.spec for group in self._world.groups.values()]
+        return Survey(specs, self._world.can_reconnect(), *self._training.survey())
+
+    @endpoint
+    def reconnect(self, epoch: int, groups: Sequence[GroupSpec], new_default: str | None, named: int) -> None:
+        self._world.reconnect(epoch, groups)
+        c10d_hooks.set_groups_named(named)  # Giving up the default group starts the count again.
+        if new_default:
+            self._default_group.create(new_default, keys=f"default/{epoch}")
+
+    @endpoint
+    def settle(self) -> None:
+        self._world.settle()
+
+    @endpoint
+    def repair(self, repairs: Repairs, named: int) -> Ledger:
+        c10d_hooks.set_groups_named(max(named, c10d_hooks.groups_named()))
+        if repairs:
+            self._training.repair(repairs)
+        return self._world.ledger()
+
+    @endpoint
+    def distrust_shared_with(self, replaced: Collection[int]) -> bool:
+        return self._training.distrust_shared_with(replaced)
+
+    @control_endpoint
+    def probe(self) -> Probe:
+        main = threading.main_thread().ident or 0
+        stack = frames.stack_of(sys._current_frames()[main]) if self._interrupter.running is not None else ()
+        cpu_seconds = time.clock_gettime(time.pthread_getcpuclockid(main)) if sys.platform == "linux" else 0.0
+        gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+        gpu_bytes = sum(map(torch.cuda.memory_reserved, gpus)) if gpus else None
+        return Probe(self._world.ledger(), stack, cpu_seconds, gpu_bytes)
+
+    @control_endpoint
+    def interrupt(self, run: int) -> None:
+        self._interrupter.request(run)
+
+    @control_endpoint
+    def release(self, reason: str, epoch: int, close: bool) -> None:
+        running = self._interrupter.running
+        if self._world.release(reason, close, epoch) and running is not None:
+            self._interrupter.request(running)  # Or it would compute on with what the aborted operations left.
+
+    @control_endpoint
+    def peek(self, expression: str) -> str:
+        walk = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
+        innermost = next((frame for frame, _ in walk if frames.is_users(frame.f_code.co_filename)), None)
+        running = self._interrupter.running is not None
+        names = {**shell.user_ns, **(innermost.f_locals if innermost and running else {})}
+        forbidden = self._world.activity.forbidden_threads
+        forbidden.add(threading.get_ident())
+        try:
+            return repr(eval(expression, names))
+        except BaseException as error:  # User code: shown in place of the value.
+            raise MonarchError(summarize(error)) from None
+        finally:
+            forbidden.discard(threading.get_ident())
+            flush_streams()
+
+    def _begin(self, cell: Cell) -> None:
+        shell.value = None
+        if shell.error is not None:
+            shell.error = None
+            gc.collect()  # An exception and its frames refer to each other.
+        guards.sweep()
+        stamps.cell, self._training.steps.period = cell.number, cell.period
+        self._world.activity.waits.abandoned = None
+        if cell.replay_from is not None:
+            self._world.is_replaying = True
+            c10d_hooks.set_groups_named(cell.replay_from)
+        self._interrupter.begin(cell.run)
+
+    def _describe(self, error: BaseException) -> Problem:
+        waits = self._world.activity.waits
+        text, summary = format_exception(error, frames.is_hidden), summarize(error)
+        trace, found, rest = text.rpartition(summary)
+        chain: list[Any] = [error]
+        while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+            chain.append(cause)
+        ending = Ending.RAISED
+        if isinstance(error, KeyboardInterrupt) or summary.startswith("RuntimeError: KeyboardInterrupt"):
+            ending = Ending.INTERRUPTED
+        elif any(map(_is_caused_by_others, chain)):
+            ending = Ending.RELEASED
+        place = frames.users_place(frames.stack_of_error(error))
+        return Problem(
+            ending, trace if found else text + "\n", summary + (rest if found else ""), place, waits.abandoned
+        )
+
+
+def _is_caused_by_others(error: BaseException) -> bool:
+    text = summarize(error)
+    is_aborted = "NCCL" in text and "abort" in text
+    return isinstance(error, RuntimeError) and (CollectiveAbandoned.MARK in text or is_lost_peer(error) or is_aborted)

@@ -1,0 +1,128 @@
+"""Bringing the ranks back into step after a cell, doing no more than is needed."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Collection, Mapping
+
+from monarch.collectives import ledger, repair
+from monarch.collectives.c10d_hooks import GroupSpec
+from monarch.collectives.repair import Repairs, Survey
+from monarch.runtime.errors import ActorError, SupervisionError
+from monarch.runtime.selector import name_ranks
+from monarch_kernel.crew import Crew
+
+_SETTLE_SECONDS = 30
+
+_REPLACED = (
+    "The process groups could not be reconnected in place with this version of torch, so the default group was "
+    "replaced. Variables are as they were, but subgroups, device meshes and the models that use them must be "
+    "created again: the old ones raise."
+)
+
+
+class Recovery:
+    """What is owed after a failure. It stays owed while a rank is dead or has not stopped."""
+
+    def __init__(self, crew: Crew) -> None:
+        self._crew = crew
+        self.period = 0
+        self.reset()
+
+    def reset(self) -> None:
+        self._must_reconnect = False
+        self._failed_on: set[int] = set()
+        self._newcomers: set[int] = set()
+
+    @property
+    def is_owed(self) -> bool:
+        return self._must_reconnect or bool(self._failed_on)
+
+    def next_period(self) -> int:
+        self.period += not self.is_owed
+        return self.period
+
+    def note_failure(self, ranks: Collection[int]) -> None:
+        """A cell that ran on these ranks has failed."""
+        self._failed_on.update(ranks)
+
+    def note_broken_groups(self, newcomers: Collection[int] = ()) -> None:
+        self._must_reconnect = True
+        self._newcomers.update(newcomers)
+
+    def hold_groups(self) -> None:
+        """Until every rank can take part again, each collective raises, and says why."""
+        crew = self._crew
+        cause = "is dead" if crew.dead else "has not stopped"
+        crew.release(f"{name_ranks(crew.dead or crew.stuck)} {cause}. {crew.restart_advice()}", close=True)
+
+    async def run(self) -> list[str]:
+        """Returns what the user should be told."""
+        crew = self._crew
+        ledgers = crew.ledgers.values()
+        self._must_reconnect |= any(each.is_broken or (each.is_blind and self._failed_on) for each in ledgers)
+        names_differ = len({each.groups_named for each in ledgers}) > 1
+        if crew.dead or crew.stuck:
+            if self._must_reconnect:
+                self.hold_groups()
+            return []
+        if self._failed_on:  # A rank that stopped late may have issued more.
+            self._must_reconnect |= bool(ledger.find_doomed(crew.ledgers, crew.all, after_failure=True))
+        if not self.is_owed and not names_differ:
+            return []
+        try:
+            notes = await self._recover()
+        except (ActorError, SupervisionError) as error:
+            self._must_reconnect = True
+            crew.release("the mesh could not recover from a failure; `%monarch restart` starts it afresh", close=True)
+            return [f"The process groups could not be recovered. The next cell will try again.\n{error}"]
+        self.reset()
+        return notes
+
+    async def _recover(self) -> list[str]:
+        crew = self._crew
+        everyone = crew.on(crew.all)
+        named = max(each.groups_named for each in crew.ledgers.values())
+        repairs, notes = Repairs(), []
+        if self.is_owed:
+            surveys = dict(enumerate((await everyone.survey.call(self.period)).values()))
+            in_flight = any(each.unfinished for each in crew.ledgers.values())
+            if not self._must_reconnect and (in_flight or repair.plan(surveys, (), False).reset):
+                await self._settle()
+            if self._must_reconnect:
+                notes = await self._reconnect(surveys, named)
+            repairs = repair.plan(surveys, self._failed_on, self._must_reconnect)
+        crew.ledgers = dict(enumerate((await everyone.repair.call(repairs, named)).values()))
+        if problem := ledger.find_doomed(crew.ledgers, crew.all, after_failure=False):
+            raise SupervisionError(f"The ranks are still out of step: {problem}.")
+        return notes + repairs.notes
+
+    async def _settle(self) -> None:
+        """Operations that are still in flight would write into the next iteration's gradients."""
+        try:
+            await asyncio.wait_for(self._crew.on(self._crew.all).settle.call().as_asyncio(), _SETTLE_SECONDS)
+        except (TimeoutError, ActorError):
+            self._must_reconnect = True
+            self._crew.release("operations of a failed cell did not finish", close=True)
+
+    async def _reconnect(self, surveys: Mapping[int, Survey], named: int) -> list[str]:
+        crew = self._crew
+        crew.epoch += 1
+        groups = _groups_to_keep(surveys, self._newcomers)
+        if all(survey.can_reconnect for survey in surveys.values()):
+            await crew.on(crew.all).reconnect.call(crew.epoch, groups, None, named)
+            return []
+        default = next((group.backend for group in groups if group.is_default), None)
+        await crew.on(crew.all).reconnect.call(crew.epoch, [], default, named)
+        return [_REPLACED] if groups else []
+
+
+def _groups_to_keep(surveys: Mapping[int, Survey], newcomers: Collection[int]) -> list[GroupSpec]:
+    """The groups that all of their old members have, in one order for all, so that connecting cannot deadlock."""
+    specs: dict[tuple[str, tuple[int, ...]], GroupSpec] = {}
+    holders: Counter[tuple[str, tuple[int, ...]]] = Counter()
+    for rank, survey in surveys.items():
+        for spec in survey.groups if rank not in newcomers else ():
+            specs[spec.name, spec.members] = spec
+            holders[spec.name, spec.members] += 1
+    whole = [spec for key, spec in specs.items() if holders[key] == len(set(spec.members).difference(newcomers))]
+    return sorted(whole, key=lambda spec: (not spec.is_default, spec.name, spec.members))

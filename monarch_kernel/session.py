@@ -1,0 +1,235 @@
+"""The meshes that this process is attached to, and which of them is the current one."""
+
+import itertools
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from monarch.hosts import limits
+from monarch.hosts.client import host_client
+from monarch.hosts.proc_mesh import ProcMesh, checked_extent
+from monarch.runtime import actor_mesh, addresses
+from monarch.runtime.liveness import ProcessId
+from monarch.runtime.shape import Extent
+from monarch_kernel import registry
+from monarch_kernel.coordinator import Coordinator
+from monarch_kernel.errors import MonarchError
+from monarch_kernel.link import ONE_PROC, Link
+from monarch_kernel.mesh import Mesh, environment_for
+from monarch_kernel.protocol import MeshSpec
+from monarch_kernel.registry import Record
+from monarch_kernel.screen import kernel_shell
+
+BACKENDS = ("auto", "gloo", "nccl", "none")
+
+_meshes: dict[str, Mesh] = {}
+_current: Mesh | None = None
+_unnamed: Mesh | None = None
+
+
+def attached() -> list[Mesh]:
+    for key in [key for key, mesh in _meshes.items() if mesh.has_ended]:
+        del _meshes[key]
+    return list(_meshes.values())
+
+
+def current() -> Mesh:
+    """The mesh that was last started, used or attached to."""
+    if _current is not None and not _current.is_closed:
+        return _current  # If it has ended by itself, using it says how.
+    # After a stop, another mesh is never picked silently.
+    if names := [mesh.name for mesh in attached()]:
+        raise MonarchError(f"No mesh is current. Choose one with `%monarch use NAME`: {', '.join(names)}.")
+    kept = [record.name for record in registry.live() if record.is_kept]
+    hint = f", or join a kept one with `%monarch attach NAME`: {', '.join(kept)}" if kept else ""
+    raise MonarchError(f"There is no mesh. Start one with `%monarch start 4`{hint}.")
+
+
+def current_or_none() -> Mesh | None:
+    return None if _current is None or _current.has_ended else _current
+
+
+def named(name: str | None) -> Mesh:
+    if name is None:
+        return current()
+    if mesh := find(name):
+        return mesh
+    record = registry.find(name)
+    raise MonarchError(f"The mesh {record.name} is not this kernel's. `%monarch attach {record.name}` takes it over.")
+
+
+def find(name: str) -> Mesh | None:
+    attached()
+    return _meshes.get(name.casefold())
+
+
+def start(
+    size: int | Mapping[str, int] | None = None,
+    *,
+    name: str | None = None,
+    backend: str = "auto",
+    env: Mapping[str, str] | None = None,
+    keep: bool = False,
+) -> Mesh:
+    """Start a mesh and make it the current one. If an equal one is live under that name, it is returned.
+
+    `size` is a number of ranks or the sizes of named dimensions. By default there is a rank for each GPU, or 2.
+    """
+    global _unnamed
+    spec = _specify(size, registry.checked_name(name) if name is not None else "", backend, dict(env or {}))
+    mesh = existing(name)
+    if mesh is None and (record := _left_behind(name)):
+        mesh = Mesh(Link(record))
+        _require_same(mesh, spec)
+        mesh.take_over()
+    elif mesh is not None:
+        _require_same(mesh, spec)
+    else:
+        mesh = _create(spec)
+    if keep:
+        mesh.keep()
+    if name is None:
+        _unnamed = mesh
+    return _make_current(mesh)
+
+
+def existing(name: str | None) -> Mesh | None:
+    """The attached mesh that `start` with this name would keep."""
+    if name is not None:
+        return find(name)
+    if _unnamed is not None and not _unnamed.has_ended:
+        return _unnamed
+    return find(_default_name())
+
+
+def use(target: str | ProcMesh, *, name: str | None = None) -> Mesh:
+    """Make a mesh the current one: an attached one by its name, or one whose ranks are put on your own procs."""
+    if isinstance(target, str):
+        return _make_current(named(target))
+    for mesh in attached():
+        theirs = mesh.procs.addresses
+        if theirs == target.addresses:
+            return _make_current(mesh)
+        if not set(theirs).isdisjoint(target.addresses):
+            raise MonarchError(f"Some of these procs run the cells of the mesh {mesh.name}. Choose them with --ranks.")
+    spec = _specify(target.sizes or 1, "", "auto", {})
+    return _make_current(_create(spec, target, name and registry.name_from(name)))
+
+
+def attach(name: str) -> Mesh:
+    """Join a mesh that another kernel or terminal started. Whoever is attached to it is told, and loses it."""
+    mesh = find(name) or Mesh(Link(registry.find(name)))
+    mesh.take_over()
+    return _make_current(mesh)
+
+
+def stop(name: str | None = None) -> str:
+    """Stop the current mesh, or any of the user's by name. Returns its name."""
+    mesh = current() if name is None else find(name)
+    if mesh is not None:
+        mesh.stop()
+        return mesh.name
+    assert name is not None
+    record = registry.find(name)
+    registry.terminate(record)
+    return record.name
+
+
+def notebook_path() -> str | None:
+    if (shell := kernel_shell()) is None:
+        return None  # A terminal inside JupyterLab, or a script that a cell runs, inherits the variable.
+    path: str | None = shell.user_ns.get("__vsc_ipynb_file__") or os.environ.get("JPY_SESSION_NAME")
+    return path
+
+
+def _default_name() -> str:
+    return registry.name_from(Path(notebook_path() or "mesh").stem)
+
+
+def _make_current(mesh: Mesh) -> Mesh:
+    global _current
+    _current = _meshes[mesh.name.casefold()] = mesh
+    return mesh
+
+
+def _specify(size: int | Mapping[str, int] | None, name: str, backend: str, variables: dict[str, str]) -> MeshSpec:
+    if (backend := backend.lower()) not in BACKENDS:
+        raise MonarchError(f"There is no backend {backend!r}. Choose one of: {', '.join(BACKENDS)}.")
+    environment = {**os.environ, **variables}
+    if size is None:
+        size = limits.gpu_count(environment.get("CUDA_VISIBLE_DEVICES")) or 2
+    try:
+        extent = checked_extent(size if isinstance(size, Mapping) else {"gpus": size})
+    except ValueError as error:
+        raise MonarchError(str(error)) from None
+    threads = None if "OMP_NUM_THREADS" in environment else max(1, limits.cpu_count() // extent.nelements)
+    return MeshSpec(name, extent, backend, variables, threads)
+
+
+def _left_behind(name: str | None) -> Record | None:
+    """A kept mesh that nobody is attached to, and that this `start` line can only mean."""
+    notebook = notebook_path()
+    for record in registry.live():
+        if record.is_kept and not record.is_attached:
+            if name is not None and record.name.casefold() == name.casefold():
+                return record
+            if name is None and notebook and (record.notebook, record.is_named) == (notebook, False):
+                return record
+    return None
+
+
+def _require_same(mesh: Mesh, wanted: MeshSpec) -> None:
+    info = mesh.info()
+    if info.spec.extent != wanted.extent:
+        difference = f"{describe_sizes(info.spec.extent)}, not {describe_sizes(wanted.extent)}"
+    elif wanted.backend not in (info.spec.backend, info.backend):
+        difference = f"the backend {info.backend}, not {wanted.backend}"
+    elif info.spec.variables != wanted.variables:
+        difference = "other --env settings"
+    else:
+        return
+    raise MonarchError(
+        f"The mesh {mesh.name} is already running, with {difference}. End it with `%monarch stop {mesh.name}`, "
+        "which loses its variables, or start another beside it with --name."
+    )
+
+
+def describe_sizes(extent: Extent | Mapping[str, int]) -> str:
+    return " ".join(f"{label}={extent[label]}" for label in extent)
+
+
+def _create(spec: MeshSpec, adopted: ProcMesh | None = None, suggested_name: str | None = None) -> Mesh:
+    host = host_client()
+    host.agent()
+    record = _claim(spec, suggested_name or _default_name())
+    spec = spec._replace(name=record.name)
+    environment = environment_for(spec)
+    procs = host.start_printed(1, environment, service="coordinator")
+    try:
+        record.address, record.actor_id = procs[0], actor_mesh.new_actor_id("coordinator")
+        record.agent = host.agent_process
+        actor_mesh.spawn(record.actor_id, Coordinator, ((spec, record.token), {}), ONE_PROC, procs)
+        link = Link(record)
+        link.answer(link.coordinator.start.call_one(environment if adopted is None else adopted.addresses))
+        registry.update(record.name, record.token, address=record.address, actor_id=record.actor_id, agent=record.agent)
+        mesh = Mesh(link, adopted)
+        mesh.take_over()
+        return mesh
+    except BaseException:
+        host.stop(procs, "the mesh could not start", grace=1.0)
+        registry.remove(record.name, record.token)
+        raise
+
+
+def _claim(spec: MeshSpec, default_name: str) -> Record:
+    owner = ProcessId.of(os.getpid())
+    record = Record("", addresses.token(), dict(spec.extent.dims), notebook_path(), bool(spec.name), owner)
+    numbered = (f"{default_name}-{number}" for number in itertools.count(2))
+    for name in [spec.name] if spec.name else itertools.chain([default_name], numbered):
+        record.name = name
+        if registry.claim(record):
+            return record
+    raise MonarchError(
+        f"Another kernel or terminal has a mesh named {spec.name}. Choose another --name, take that one over with "
+        f"`%monarch attach {spec.name}`, or end it with `%monarch stop {spec.name}`."
+    )

@@ -1,0 +1,184 @@
+"""The IPython shell of a rank. It keeps no history, and hands results and errors over instead of printing them.
+
+Importing this module builds the shell, so that the fork server does that once for all ranks.
+"""
+
+import ast
+import asyncio
+import contextlib
+import functools
+import os
+import signal
+import subprocess
+import sys
+import traceback
+from collections.abc import Callable, Coroutine
+from types import CodeType
+from typing import Any
+
+from IPython.core.compilerop import CachingCompiler
+from IPython.core.displayhook import DisplayHook
+from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
+from traitlets.config import Config
+
+from monarch.logs.capture import flush_streams
+from monarch_kernel.protocol import Bundle
+
+
+class _Compiler(CachingCompiler):
+    next_name: str | None = None
+
+    def get_code_name(self, raw_code: str, transformed_code: str, number: int) -> str:
+        # Used once, so that a cell that a magic runs within this one gets a name of its own.
+        name, self.next_name = self.next_name, None
+        return name or super().get_code_name(raw_code, transformed_code, number)
+
+
+class _DisplayHook(DisplayHook):
+    def __call__(self, result: object = None) -> None:
+        shell.take_result(result)
+
+
+class RankShell(InteractiveShell):
+    error: BaseException | None = None
+    """What ended the last cell. It keeps that cell's frames alive."""
+    value: Any = None
+    display: Bundle | None = None
+    before_statement: Callable[[], None] | None = None
+
+    _source = ""
+    _keeps_value = False
+    _is_formatting = False
+
+    def execute(self, source: str, filename: str, keeps_value: bool) -> None:
+        """Run a cell, and leave the result in `error`, and `value` or `display`."""
+        self._source, self._keeps_value = source, keeps_value
+        try:
+            # IPython drops leading blank lines, which would shift line numbers.
+            blank_lines = source[: len(source) - len(source.lstrip())].count("\n")
+            self._source = code = "\n" * blank_lines + self.transform_cell(source)
+        except Exception as error:  # Transformers are user code. It is the cell's error.
+            self.error = error
+            return
+        self.compile.next_name = filename  # type: ignore[attr-defined]
+        cell = self.run_cell_async(source, transformed_cell=code)
+        if ("await" in code or "async" in code) and self.should_run_async(source, transformed_cell=code):
+            result = self._run_in_loop(cell)
+        else:
+            result = _run_without_loop(cell)
+        self.events.trigger("post_execute")
+        self.events.trigger("post_run_cell", result)
+        self.last_execution_result = None
+        if isinstance(self.error, SystemExit) and not self.error.code and self._ended_in_last_statement(self.error):
+            self.error = None  # As in a script's `sys.exit(main())`.
+
+    def take_result(self, result: object) -> None:
+        if self._keeps_value:
+            self.value = result
+        elif result is not None and not (
+            ";" in self._source and DisplayHook.semicolon_at_end_of_expression(self._source)
+        ):
+            self.display = self.bundle(result)
+
+    def bundle(self, value: object) -> Bundle | None:
+        self._is_formatting = True
+        try:
+            data, metadata = self.display_formatter.format(value)  # type: ignore[union-attr]
+        finally:
+            self._is_formatting = False
+        return (data, metadata) if data else None
+
+    async def run_code(
+        self, code_obj: CodeType, result: ExecutionResult | None = None, *, async_: bool = False
+    ) -> bool:
+        """Stop interrupts only what runs below this, or below `_run_in_loop`."""
+        try:
+            if self.before_statement:
+                self.before_statement()
+            ran = eval(code_obj, self.user_global_ns, self.user_ns)
+            if async_:
+                await ran
+        except BaseException as error:  # User code: it is the cell's error.
+            self._fail(error)
+            if result:
+                result.error_in_exec = error
+            return True
+        return False
+
+    def showtraceback(self, exc_tuple: Any = None, *args: Any, **kwargs: Any) -> None:
+        """Magics such as %run catch errors and call this. The cell has failed all the same."""
+        error = (exc_tuple or sys.exc_info())[1]
+        if self._is_formatting and isinstance(error, Exception):
+            traceback.print_exception(error)
+        else:
+            self._fail(error)
+
+    def _fail(self, error: BaseException | None) -> None:
+        if self.error is None:
+            self.error = error
+
+    def showsyntaxerror(self, *args: Any, **kwargs: Any) -> None:
+        self.showtraceback()
+
+    showindentationerror = showsyntaxerror
+
+    def system(self, cmd: str) -> None:
+        """Run `!cmd` on the rank's own descriptors. Stop ends the command, all that it started, and the cell."""
+        flush_streams()
+        command, program = self.var_expand(cmd, depth=1), os.environ.get("SHELL")
+        with subprocess.Popen(command, shell=True, executable=program, process_group=0) as process:
+            try:
+                self.user_ns["_exit_code"] = process.wait()
+            except KeyboardInterrupt:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                raise
+
+    def ask_exit(self) -> None:
+        raise SystemExit("a rank does not exit; `%monarch stop` ends the mesh")
+
+    def enable_gui(self, gui: str | None = None) -> None:
+        """There is no screen. matplotlib calls this all the same."""
+
+    @functools.cached_property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        return asyncio.new_event_loop()
+
+    def _run_in_loop(self, cell: Coroutine[Any, Any, ExecutionResult]) -> ExecutionResult | None:
+        asyncio.set_event_loop(self._loop)
+        task = self._loop.create_task(cell)
+        was_interrupted = False
+        while not task.done():
+            try:
+                self._loop.run_until_complete(task)
+            except (KeyboardInterrupt, SystemExit, asyncio.CancelledError):
+                # The cell was waiting. Left as it is, it would carry on during the next one.
+                was_interrupted = True
+                task.cancel()
+        if was_interrupted and (task.cancelled() or isinstance(self.error, asyncio.CancelledError)):
+            self.error = KeyboardInterrupt().with_traceback(
+                self.error.__traceback__ if self.error is not None else None
+            )
+        return None if task.cancelled() else task.result()
+
+    def _ended_in_last_statement(self, error: BaseException) -> bool:
+        lines = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_globals is self.user_ns]
+        return bool(lines) and lines[0] >= ast.parse(self._source).body[-1].lineno
+
+
+def _run_without_loop(cell: Coroutine[Any, Any, ExecutionResult]) -> ExecutionResult:
+    try:
+        cell.send(None)
+    except StopIteration as returned:
+        result: ExecutionResult = returned.value
+        return result
+    raise RuntimeError("a cell without `await` was suspended")
+
+
+INTERRUPTIBLE = frozenset({RankShell.run_code.__code__, asyncio.BaseEventLoop.run_until_complete.__code__})
+
+shell: RankShell = RankShell.instance(
+    config=Config(HistoryManager={"enabled": False}),
+    compiler_class=_Compiler,
+    displayhook_class=_DisplayHook,
+)

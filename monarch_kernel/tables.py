@@ -1,0 +1,71 @@
+"""The tables that the magics and the command line both print."""
+
+import os
+from collections.abc import Sequence
+
+from monarch.runtime.shape import Extent, Point
+from monarch_kernel.protocol import MeshInfo, RankStatus
+from monarch_kernel.registry import VERSION, Record
+from monarch_kernel.session import describe_sizes
+
+
+def describe_mesh(info: MeshInfo) -> str:
+    extent = info.spec.extent
+    ranks = f"{extent.nelements} rank{'s' * (extent.nelements > 1)}"
+    backend = "no process group" if info.backend == "none" else info.backend
+    details = [describe_sizes(extent), backend, f"device {info.device_type}", *["kept"] * info.is_kept]
+    return f"{info.spec.name}: {ranks} ({', '.join(details)})"
+
+
+def status_table(rows: Sequence[RankStatus], extent: Extent) -> str:
+    labels = extent.labels if len(extent) > 1 else []
+    return _table(
+        ["rank", *labels, "host", "pid", "state", "CPU", "memory", "GPU memory"],
+        [
+            [
+                row.rank,
+                *(Point(row.rank, extent)[label] for label in labels),
+                row.host,
+                row.pid,
+                row.state,
+                "-" if row.cpu_percent is None else f"{row.cpu_percent:.0f}%",
+                _megabytes(row.memory_bytes),
+                _megabytes(row.gpu_bytes),
+            ]
+            for row in rows
+        ],
+    )
+
+
+def mesh_table(records: Sequence[Record], current: str | None = None) -> str:
+    if not records:
+        return "You have no meshes on this machine."
+    rows = [
+        [
+            record.name + " *" * (record.name == current),
+            describe_sizes(record.sizes),
+            "yes" if record.is_kept else "no",
+            _describe_client(record),
+            record.notebook or "-",
+        ]
+        for record in sorted(records, key=lambda record: record.name)
+    ]
+    return _table(["name", "shape", "kept", "attached", "notebook"], rows)
+
+
+def _describe_client(record: Record) -> str:
+    if record.client is None or not record.is_attached:
+        client = "no"
+    else:
+        client = "here" if record.client.pid == os.getpid() else f"pid {record.client.pid}"
+    return client if record.version == VERSION else f"{client} (version {record.version})"
+
+
+def _megabytes(size: int | None) -> str:
+    return "-" if size is None else f"{size / 1e6:,.0f} MB"
+
+
+def _table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    lines = [list(map(str, row)) for row in (heading, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

@@ -1,0 +1,117 @@
+import gc
+import os
+import shutil
+import tempfile
+import threading
+from pathlib import Path
+
+import psutil
+import pytest
+from hypothesis import HealthCheck, settings
+
+import monarch_kernel
+from monarch.actor import this_host
+from monarch.runtime.node import close_local_node, local_node
+from monarch_kernel import session
+from tests import support
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    # It differs for each test, and each would get a fork server of its own.
+    name = os.environ.pop("PYTEST_CURRENT_TEST")
+    try:
+        return (yield)
+    finally:
+        os.environ["PYTEST_CURRENT_TEST"] = name
+
+
+def pytest_runtest_setup(item):
+    if marker := item.get_closest_marker("gpu"):
+        import torch
+
+        if torch.cuda.device_count() < (needed := marker.kwargs.get("count", 1)):
+            pytest.skip(f"needs {needed} CUDA device(s)")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_folders():
+    """Keeps the tests apart from the user's meshes and settings, and marks every process that they start."""
+    root = Path(tempfile.mkdtemp(prefix="mt", dir="/tmp"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MONARCH_RUNTIME_DIR", str(root / "run"))
+        for name in ("XDG_STATE_HOME", "IPYTHONDIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR"):
+            patch.setenv(name, str(root / name.lower()))
+        patch.delenv("JPY_SESSION_NAME", raising=False)
+        this_host().spawn_procs().stop().get()  # Starts this process's own agent and threads, which last.
+        yield root
+        close_local_node()
+        support.wait_until(lambda: not support.our_processes(), what="the agent to end")
+    shutil.rmtree(root)
+
+
+@pytest.fixture(autouse=True)
+def nothing_left_behind(private_folders):
+    """Fails any test that leaves a process, a thread or a descriptor."""
+    threads, descriptors = set(threading.enumerate()), support.descriptor_count()
+    yield
+
+    def leftovers():
+        local_node().segments.trim(idle_seconds=0)
+        found = [*support.stray_processes(), *(set(threading.enumerate()) - threads)]
+        if support.descriptor_count() > descriptors:
+            gc.collect()
+        if (extra := support.descriptor_count() - descriptors) > 0:
+            found.append(f"{extra} descriptors")
+        return found
+
+    try:
+        support.wait_until(lambda: not leftovers(), seconds=8)
+    except TimeoutError:
+        found = leftovers()
+        for process in found:
+            if isinstance(process, psutil.Process):
+                process.kill()
+        pytest.fail(f"left behind: {found}")
+
+
+@pytest.fixture
+def spawn_procs():
+    meshes = []
+
+    def spawn(**sizes):
+        meshes.append(this_host().spawn_procs(sizes))
+        return meshes[-1]
+
+    yield spawn
+    for stopped in [mesh.stop() for mesh in meshes]:
+        stopped.get()
+
+
+@pytest.fixture
+def start():
+    """`monarch_kernel.start`, in this process."""
+    yield monarch_kernel.start
+    for mesh in session.attached():
+        mesh.stop()
+
+
+@pytest.fixture
+def new_kernel(tmp_path):
+    kernels = []
+
+    def new(**options):
+        kernels.append(support.Kernel(tmp_path, **options))
+        return kernels[-1]
+
+    yield new
+    for kernel in kernels:
+        kernel.shut_down()
+
+
+@pytest.fixture
+def kernel(new_kernel):
+    return new_kernel()

@@ -1,0 +1,112 @@
+"""The example notebooks, each run once through a real kernel by the runner behind `make demo`."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import nbformat
+import pytest
+
+from tests.support import lines_of
+
+NOTEBOOKS = Path(__file__).parent.parent / "notebooks"
+TRAINING = NOTEBOOKS / "01_train_across_cells.ipynb"
+FAILURES = NOTEBOOKS / "02_when_ranks_fail.ipynb"
+
+pytestmark = pytest.mark.timeout(300)
+
+
+def run_notebook(path, *options):
+    command = [sys.executable, NOTEBOOKS / "run.py", path, *options]
+    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=280)
+
+
+def executed_cells(path, folder):
+    """The code cells with their outputs, by id."""
+    stored, copy = path.read_bytes(), folder / path.name
+    result = run_notebook(path, "--save", copy)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert path.read_bytes() == stored
+    return {cell.id: cell for cell in nbformat.read(copy, as_version=4).cells if cell.cell_type == "code"}
+
+
+def text_of(cell):
+    """A failure that is shown early comes as a stream, so both kinds of output count."""
+    return "".join(output.get("text") or "\n".join(output.get("traceback", [])) for output in cell.outputs)
+
+
+def has_failed(cell):
+    return any(output.output_type == "error" for output in cell.outputs)
+
+
+@pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem)
+def test_notebooks_are_stored_for_the_monarch_kernel_without_outputs(path):
+    notebook = nbformat.read(path, as_version=4)
+    nbformat.validate(notebook)
+    assert notebook.metadata.kernelspec.name == "monarch"
+    assert not any(cell.get("outputs") or cell.get("execution_count") for cell in notebook.cells)
+
+
+def test_training_lowers_the_loss_and_the_kernel_samples_words(tmp_path):
+    cells = executed_cells(TRAINING, tmp_path)
+    assert "[0-3] The ranks add up to 6" in text_of(cells["hello"])
+
+    log = "".join(text_of(cells[name]) for name in ("train", "train-more", "train-slower"))
+    reports = re.findall(r"^\[0-3\] step +(\d+) +lr (\S+) +loss (\S+)$", log, re.MULTILINE)
+    steps, rates, losses = ([float(each) for each in column] for column in zip(*reports, strict=True))
+    assert steps == sorted(set(steps)), "each cell goes on from the last"
+    assert rates[-1] < rates[0]
+    assert losses[-1] == min(losses) < 0.5 * losses[0]
+
+    samples = text_of(cells["sample"]).splitlines()
+    assert len(samples) == 3
+    real_words = set(re.findall("[a-z]+", " ".join(topics.values()).lower()))
+    words = [word for sample in samples for word in re.findall("[a-z]{3,}", sample[20:])]
+    assert len(words) > 15
+    assert sum(word in real_words for word in words) > 0.6 * len(words), samples
+
+
+def test_each_failure_is_explained_and_the_mesh_goes_on(tmp_path):
+    cells = executed_cells(FAILURES, tmp_path)
+    explanations = {
+        "raise": ["[2] Traceback", "ZeroDivisionError", "[0-1,3] waited in all_reduce on line 2"],
+        "missed-step": ["a bug in the logging code", "Rank 1 did not finish optimizer.step()", "copied from rank"],
+        "deadlock": ["waiting for each other", "[0-3] waited in recv"],
+        "timeout": ["timed out after 2 s", "[3] KeyboardInterrupt on line 2"],
+        "kill": ["Rank 2", "killed by SIGKILL", "loading a huge batch", "%monarch restart --ranks 2"],
+        "out-of-step": ["OutOfStep", "rank 2 was replaced", "copy_replica"],
+    }
+    results = {
+        "sum-after-raise": ["[0-3] total: 10.0"],
+        "train-after-missed-step": ["[0-3] replicas agree: True"],
+        "survivors": ["dead", "favourites: [0, 10, 30]"],
+        "restart": ["Restarted rank 2"],
+        "copy-replica": ["[0-3] replicas agree: True"],
+        "peek": ["[0-3] 20"],
+        "stacks": ["[0-2] in barrier on line 4", "[3] running on line 3"],
+        "interrupt": ["The cell was stopped"],
+        "train-after-interrupt": ["[0-3] replicas agree: True"],
+    }
+    tagged = {name for name, cell in cells.items() if "raises-exception" in cell.metadata.get("tags", [])}
+    assert tagged == {name for name, cell in cells.items() if has_failed(cell)} == explanations.keys()
+    for name, phrases in (explanations | results).items():
+        for phrase in phrases:
+            assert phrase in text_of(cells[name]), name
+    for rank in range(4):
+        assert lines_of(text_of(cells["ring"]), rank) == [f"received from rank {(rank - 1) % 4}"]
+
+
+def test_the_runner_prints_output_and_stops_at_an_unexpected_error(tmp_path):
+    sources = ["print(6 * 7)", "raise ValueError('sur' + 'prise')", "print('never reached')"]
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source) for source in sources])
+    notebook.metadata.kernelspec = {"name": "monarch", "display_name": "Monarch"}
+    nbformat.write(notebook, tmp_path / "broken.ipynb")
+
+    result = run_notebook(tmp_path / "broken.ipynb")
+    assert result.returncode == 1
+    assert ">>> print(6 * 7)\n42\n" in result.stdout
+    assert "ValueError: surprise" in result.stdout
+    assert "never reached" not in result.stdout
+    assert "raised ValueError" in result.stderr

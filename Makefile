@@ -1,0 +1,63 @@
+PYTHON ?= python3
+
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+PEERS_INSTALLED := .venv-peers/.installed
+NOTEBOOK := notebooks/01_train_across_cells.ipynb
+# Named on pip's command line, so that pip does not fetch a newer torch before it meets the pin.
+TORCH := $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
+
+.DEFAULT_GOAL := help
+.PHONY: help setup demo lab test lint bench clean
+
+help:
+	@echo "make demo    Train a small language model on 4 ranks, printing each notebook cell's output"
+	@echo "make lab     Open that notebook in JupyterLab"
+	@echo "make test    Run the tests"
+	@echo "make lint    Check style, formatting and types"
+	@echo "make bench   Time Monarch Notebook beside its peers, which it installs in .venv-peers"
+	@echo "make setup   Only install into .venv, which the targets above do when they need to"
+	@echo "make clean   Remove both environments, builds and caches"
+	@echo
+	@echo "PYTHON=python3.12 chooses the Python (3.11 or newer) for a new environment."
+	@echo "ARGS='...' passes options to lab, test and bench."
+
+setup: $(INSTALLED)
+
+demo: $(INSTALLED)
+	$(BIN)/python notebooks/run.py $(NOTEBOOK)
+
+lab: $(INSTALLED)
+	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) $(ARGS) $(NOTEBOOK)
+
+test: $(INSTALLED)
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(INSTALLED) $(PEERS_INSTALLED)
+	$(BIN)/python -m benchmarks.run --peers .venv-peers/bin/python $(ARGS)
+
+clean:
+	rm -rf .venv .venv-peers dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	find . -name __pycache__ -type d -prune -exec rm -rf {} +
+
+$(INSTALLED): pyproject.toml | .venv/bin/pip
+	$(BIN)/python -m pip install $(TORCH) --editable '.[dev,lab]'
+	@touch $@
+
+$(PEERS_INSTALLED): benchmarks/peers.txt pyproject.toml | .venv-peers/bin/pip
+	.venv-peers/bin/python -m pip install $(TORCH)
+	.venv-peers/bin/python -m pip install -r benchmarks/peers.txt
+	@touch $@
+
+# pip is the last thing that venv writes, so a half-made environment is made again.
+.venv/bin/pip .venv-peers/bin/pip: %/bin/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+		echo "Python 3.11 or newer is needed, but '$(PYTHON) --version' says: $$($(PYTHON) --version 2>&1)"; \
+		echo "Name another one, as in: make $(MAKECMDGOALS) PYTHON=python3.12"; \
+		exit 1; } >&2
+	$(PYTHON) -m venv $*

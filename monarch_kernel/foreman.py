@@ -111,7 +111,7 @@ class Foreman:
                 summary = f"The setup cell that begins `{first_line}` {cause}"
                 advice = (
                     f"{name_ranks(ranks).capitalize()} is running again, but has not run the rest of that cell or "
-                    f"any later setup cell. Run what it lacks with `%%remote --ranks {label_of(targets)}`, or on all ranks."
+                    f"later setup cells. Run what it lacks on all ranks, or with `--ranks {label_of(targets)}`."
                 )
                 return Report([], failure._replace(summary=summary, report=f"{summary}:\n{failure.report}\n{advice}"))
         return Report([], None)

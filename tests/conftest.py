@@ -57,11 +57,12 @@ def private_folders():
 def nothing_left_behind(private_folders):
     """Fails any test that leaves a process, a thread or a descriptor."""
     threads, descriptors = set(threading.enumerate()), support.descriptor_count()
+    lasting = support.our_processes()
     yield
 
     def leftovers():
         local_node().segments.trim(idle_seconds=0)
-        found = [*support.stray_processes(), *(set(threading.enumerate()) - threads)]
+        found = [*support.stray_processes(lasting), *(set(threading.enumerate()) - threads)]
         if support.descriptor_count() > descriptors:
             gc.collect()
         if (extra := support.descriptor_count() - descriptors) > 0:
@@ -112,6 +113,17 @@ def new_kernel(tmp_path):
         kernel.shut_down()
 
 
+@pytest.fixture(scope="session")
+def shared_kernel(private_folders):
+    kernel = support.Kernel(private_folders, notebook="/notebooks/shared one.ipynb")
+    kernel.ok("%monarch start 2\n%monarch stop")
+    yield kernel
+    kernel.shut_down()
+
+
 @pytest.fixture
-def kernel(new_kernel):
-    return new_kernel()
+def kernel(shared_kernel):
+    """A real kernel with a warm fork server, no mesh and no variables."""
+    yield shared_kernel
+    shared_kernel.ok("%monarch auto off")
+    shared_kernel.ok("import monarch_kernel\nfor m in monarch_kernel.session.attached(): m.stop()\n%reset -f")

@@ -14,7 +14,6 @@ import psutil
 import zmq
 from jupyter_client import KernelManager
 
-from monarch.hosts.client import host_client
 from monarch.runtime import selector
 from monarch.runtime.shape import Extent
 
@@ -47,13 +46,15 @@ def our_processes():
     return [process for process in found if process.pid != os.getpid()]
 
 
-def stray_processes():
-    """All but this process's own agent and its fork servers, which stay warm."""
-    agent = host_client().agent_process.pid
+def stray_processes(lasting):
+    """Those that are new, but for the fork servers of lasting agents, which stay warm."""
+    agents = [
+        process.pid for process in lasting if process.is_running() and "monarch.hosts.daemon" in process.cmdline()
+    ]
     strays = []
     for process in our_processes():
         with contextlib.suppress(psutil.Error):
-            if agent not in (process.pid, process.ppid()):
+            if process not in lasting and process.ppid() not in agents:
                 strays.append(process)
     return strays
 
@@ -125,7 +126,9 @@ class Kernel:
         while (reply := self.client.get_shell_msg(timeout=60))["parent_header"]["msg_id"] != result.message_id:
             pass
         result.status = reply["content"]["status"]
-        result.help = "".join(page["data"]["text/plain"] for page in reply["content"].get("payload", []) if "data" in page)
+        result.help = "".join(
+            page["data"]["text/plain"] for page in reply["content"].get("payload", []) if "data" in page
+        )
         return result
 
     def ok(self, code):

@@ -149,7 +149,7 @@ def set_timeout(backends: dict[str, Any], timeout: timedelta) -> None:
 
 def plain_group(backends: dict[str, Any], like: dist.ProcessGroup) -> dist.ProcessGroup:
     """A gloo group that torch does not know of."""
-    group = dist.ProcessGroup(like.rank(), like.size())  # type: ignore[call-arg, arg-type]
+    group = dist.ProcessGroup(like.rank(), like.size())  # type: ignore[call-arg]
     group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
     for device, backend in backends.items():
         group._register_backend(torch.device(device), dist.ProcessGroup.BackendType.GLOO, backend)

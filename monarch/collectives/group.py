@@ -222,7 +222,7 @@ class GlooGroup(dist.ProcessGroup):
 
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
         # A subclass cannot use the constructor that takes the store.
-        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
+        super().__init__(rank, size)  # type: ignore[call-arg]
         self._store = store
 
     def get_group_store(self) -> dist.Store:

@@ -40,8 +40,9 @@ class Installation:
         git = shutil.which("git") or sys.exit("The package check needs git.")
         (self.prefix / "bin/git").symlink_to(git)
         private = ("MONARCH_RUNTIME_DIR", "XDG_STATE_HOME", "IPYTHONDIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR")
+        dropped = ("PYTHONPATH", "JUPYTER_PATH", "PYTHONDONTWRITEBYTECODE")
         self.environment = {
-            **{name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "JUPYTER_PATH")},
+            **{name: value for name, value in os.environ.items() if name not in dropped},
             **{name: str(scratch / name.lower()) for name in private},
             "PATH": str(self.prefix / "bin"),
         }
@@ -152,6 +153,7 @@ def main() -> None:
         check_contents(wheel)
         notebook = write_notebook(scratch / "check.ipynb")
         installation, pins = Installation(scratch), lower_bounds()
+        # Compiling all of torch takes longer than compiling the parts that get imported.
         installation.pip("install", "--no-compile", *pins, "nbclient")
         for source in (wheel, f"git+{CHECKOUT.as_uri()}"):
             installation.pip("install", source, *pins)

@@ -84,6 +84,7 @@ class Interrupter:
                 return
             time.sleep(_RETRY_SECONDS)
 
+    @torch.compiler.disable
     def _on_signal(self, _: int, frame: FrameType | None) -> None:
         now = time.monotonic()
         if frame is None or self.running is None or now < self._raised_at + _SAME_STOP_SECONDS:

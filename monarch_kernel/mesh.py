@@ -271,5 +271,5 @@ def _answers(heading: str, ranks: Sequence[int], replies: Sequence[Future[T]]) -
         where = [f"on {name_ranks(each)}, {cause}" for cause, each in group_ranks(causes).items()]
         others = [rank for rank in ranks if rank not in errors]
         advice = f" `--ranks {selector.label_of(others)}` selects the others." if others else ""
-        raise MonarchError(f"{heading}: {' '.join(where)}{advice}")
+        raise MonarchError(f"{heading}: {' And '.join(where)}{advice}")
     return [reply.get() for reply in replies]

@@ -182,7 +182,7 @@ def _require_same(mesh: Mesh, wanted: MeshSpec) -> None:
     info = mesh.info()
     if info.spec.extent != wanted.extent:
         difference = f"{describe_sizes(info.spec.extent)}, not {describe_sizes(wanted.extent)}"
-    elif wanted.backend not in (info.spec.backend, info.backend):
+    elif wanted.backend not in ("auto", info.backend):
         difference = f"the backend {info.backend}, not {wanted.backend}"
     elif info.spec.variables != wanted.variables:
         difference = "other --env settings"

@@ -19,14 +19,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, suppress_he
 settings.load_profile("seeded")
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call():
-    # It differs for each test, and each would get a fork server of its own.
-    name = os.environ.pop("PYTEST_CURRENT_TEST")
-    try:
+def without_test_name():
+    """pytest sets this variable differently for each test, so that each would get a fork server of its own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("PYTEST_CURRENT_TEST", raising=False)
         return (yield)
-    finally:
-        os.environ["PYTEST_CURRENT_TEST"] = name
+
+
+pytest_runtest_call = pytest_fixture_setup = pytest.hookimpl(wrapper=True)(without_test_name)
 
 
 def pytest_runtest_setup(item):

@@ -92,12 +92,16 @@ def replace_function(name: str, function: Callable[..., Any]) -> None:
 
 @contextlib.contextmanager
 def creating_groups_as(subclass: type[dist.ProcessGroup]) -> Iterator[None]:
-    original = c10d.ProcessGroup
+    """Also leaves out the wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL, which waits where nothing can release it."""
+    original, level = c10d.ProcessGroup, dist.get_debug_level()
     c10d.ProcessGroup = subclass  # type: ignore[misc]
+    if level == dist.DebugLevel.DETAIL:
+        dist.set_debug_level(dist.DebugLevel.INFO)
     try:
         yield
     finally:
         c10d.ProcessGroup = original  # type: ignore[misc]
+        dist.set_debug_level(level)
 
 
 def complete_registration(group: dist.ProcessGroup, spec: GroupSpec, store: dist.Store) -> None:
@@ -139,7 +143,7 @@ def connect_like(old: dict[str, Any], spec: GroupSpec, rank: int, store: dist.St
 
 
 def _unwrapped(backend: Any) -> Any:
-    return getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps backends.
+    return getattr(backend, "wrapped_pg", backend)  # A group from before the mesh may have that wrapper.
 
 
 def set_timeout(backends: dict[str, Any], timeout: timedelta) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from monarch.collectives import c10d_hooks
@@ -228,6 +229,7 @@ class GlooGroup(dist.ProcessGroup):
     def get_group_store(self) -> dist.Store:
         return self._store
 
+    @torch.compiler.disable
     def monitored_barrier(self, *args: Any, **kwargs: Any) -> None:
         self.tracked.monitored_barrier(*args, **kwargs)
 
@@ -237,6 +239,8 @@ class GlooGroup(dist.ProcessGroup):
 
 
 def _define_operations() -> None:
+    """Under torch.compile, C++ calls these, and dynamo would try to trace them."""
+
     def collective(method: str, name: str) -> Callable[..., Any]:
         return lambda self, *args, **kwargs: self.tracked.collective(method, name, args, kwargs)
 
@@ -245,9 +249,9 @@ def _define_operations() -> None:
 
     for name, methods in _COLLECTIVES.items():
         for method in filter(functools.partial(hasattr, dist.ProcessGroup), methods):
-            setattr(GlooGroup, method, collective(method, name))
+            setattr(GlooGroup, method, torch.compiler.disable(collective(method, name)))
     for method in _POINT_TO_POINT:
-        setattr(GlooGroup, method, point_to_point(method))
+        setattr(GlooGroup, method, torch.compiler.disable(point_to_point(method)))
 
 
 _define_operations()
@@ -264,4 +268,4 @@ def count_point_to_point(find: Callable[[dist.ProcessGroup], Group | None]) -> N
         return issue
 
     for method in _POINT_TO_POINT:
-        setattr(dist.ProcessGroup, method, counted(method))
+        setattr(dist.ProcessGroup, method, torch.compiler.disable(counted(method)))

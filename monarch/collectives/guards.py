@@ -53,22 +53,22 @@ class _Refusal(_Guard):
 class _FreshStart(_Guard):
     """Until a model's next forward, refuses what would build on the iteration that failed."""
 
-    def __init__(self, parameters: Sequence[torch.Tensor], gradients_are_partial: bool) -> None:
+    def __init__(
+        self, parameters: Sequence[torch.Tensor], leaves: Sequence[torch.Tensor], gradients_are_partial: bool
+    ) -> None:
         super().__init__()
         self.parameters = [weakref.ref(each) for each in parameters]
+        self.leaves = [weakref.ref(each) for each in leaves]
         self.gradients_are_partial = gradients_are_partial
-
-    def live_parameters(self) -> list[torch.Tensor]:
-        return [each for reference in self.parameters if (each := reference()) is not None]
 
     @torch.compiler.disable
     def on_forward(self, *_: object) -> None:
         if self.is_armed and torch.is_grad_enabled():
             self.disarm()
-            for parameter in self.live_parameters():
-                # From here on, torch itself refuses a graph that saved the parameter before now.
-                torch.autograd.graph.increment_version(parameter)
-                if self.gradients_are_partial:
+            # From here on, torch itself refuses a graph that saved one of them before now.
+            torch.autograd.graph.increment_version(_alive(self.leaves))
+            if self.gradients_are_partial:
+                for parameter in _alive(self.parameters):
                     parameter.grad = None
 
     def on_gradient(self, _: torch.Tensor) -> None:
@@ -77,6 +77,10 @@ class _FreshStart(_Guard):
                 "This backward() belongs to a forward pass from before the mesh recovered from a failure, so its "
                 "gradients would not be averaged across ranks. Run the forward pass again."
             )
+
+
+def _alive(references: Iterable[weakref.ref[torch.Tensor]]) -> list[torch.Tensor]:
+    return [each for reference in references if (each := reference()) is not None]
 
 
 _guards: weakref.WeakSet[_Guard] = weakref.WeakSet()
@@ -113,14 +117,14 @@ def require_fresh_start(
     model: torch.nn.Module,
     entries: Iterable[torch.nn.Module],
     parameters: Sequence[torch.Tensor],
-    leaves: Iterable[torch.Tensor],
+    leaves: Sequence[torch.Tensor],
     gradients_are_partial: bool,
 ) -> None:
     """`entries` are the modules whose forward starts an iteration. `leaves` are what backward reaches."""
     if (earlier := _fresh_starts.get(model)) and earlier.is_armed:
         gradients_are_partial |= earlier.gradients_are_partial
         earlier.disarm()
-    guard = _fresh_starts[model] = _FreshStart(parameters, gradients_are_partial)
+    guard = _fresh_starts[model] = _FreshStart(parameters, leaves, gradients_are_partial)
     guard.handles += [entry.register_forward_pre_hook(guard.on_forward, prepend=True) for entry in entries]
     on_gradient = torch.utils.hooks.unserializable_hook(lambda gradient: guard.on_gradient(gradient))
     guard.handles += [leaf.register_hook(on_gradient) for leaf in leaves if leaf.requires_grad]
@@ -133,7 +137,7 @@ def check_before_step(optimizer: Optimizer) -> None:
         refusal.refuse()
     for guard in _fresh_starts.values():
         if guard.is_armed and guard.gradients_are_partial:
-            partial = {id(each) for each in guard.live_parameters() if each.grad is not None}
+            partial = {id(each) for each in _alive(guard.parameters) if each.grad is not None}
             if any(id(each) in partial for group in optimizer.param_groups for each in group["params"]):
                 raise OutOfStep(
                     "These gradients are left from an iteration that failed, and may differ between ranks. "

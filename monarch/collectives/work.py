@@ -113,7 +113,8 @@ class Waits:
 
 def is_lost_peer(error: BaseException) -> bool:
     text = str(error)
-    return "gloo" in text and any(sign in text for sign in ("by peer", "Broken pipe", "closed", "closure"))
+    signs = ("by peer", "Broken pipe", "closed")
+    return "caused pair closure" in text or ("gloo" in text and any(sign in text for sign in signs))
 
 
 class Work(dist.Work):
@@ -127,6 +128,7 @@ class Work(dist.Work):
         self._helper: torch.futures.Future[Any] | None = None
         self._future: torch.futures.Future[Any] | None = None
 
+    @torch.compiler.disable
     def wait(self, timeout: timedelta = timedelta(0)) -> bool:
         future = None if timeout or self._helper else self._inner_future()
         if future is None:
@@ -140,6 +142,7 @@ class Work(dist.Work):
         self._on_done(self)
         return True
 
+    @torch.compiler.disable
     def get_future(self) -> "torch.futures.Future[Any]":
         if self._future is not None:
             return self._future

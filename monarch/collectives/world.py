@@ -152,7 +152,7 @@ class World:
 
     def _connect(self, spec: GroupSpec, attempt: int, parent: dist.Store, options: dict[str, Any]) -> Any:
         is_gloo = set(c10d_hooks.devices_of(spec.backend).values()) == {"gloo"}
-        with c10d_hooks.creating_groups_as(GlooGroup) if is_gloo else contextlib.nullcontext():
+        with c10d_hooks.creating_groups_as(GlooGroup if is_gloo else dist.ProcessGroup):
             handle, _ = self._torch_create(
                 len(spec.members),
                 spec.members.index(self.rank),

@@ -161,9 +161,10 @@ class Agent:
 
     def _server_for(self, environment: Environment) -> ForkServer:
         if environment not in self._servers:
-            # The latest server stays warm for the next mesh. Older idle ones are not worth their memory.
+            # The latest server of each kind stays warm for the next mesh. Older idle ones are not worth their memory.
             for idle in set(self._servers.values()) - {proc.server for proc in self._procs.values()}:
-                self._end_server(idle)
+                if idle.environment.preload == environment.preload:
+                    self._end_server(idle)
             server = self._servers[environment] = ForkServer(environment, self._folder)
             self._selector.register(server.connection, selectors.EVENT_READ, functools.partial(self._hear, server))
             self._selector.register(server.output, selectors.EVENT_READ, server.read_output)

@@ -67,7 +67,7 @@ def test_options_and_code_are_taken_as_typed(mesh):
         ("%monarch push x nothing", "Nothing was pushed: in the kernel, `nothing` is not defined."),
         ("%monarch push x lock", "Nothing was pushed: `lock` cannot be pickled"),
         ("%monarch push x --scatter", "`x` cannot be scattered"),
-        ("%monarch pull x lone", "Nothing was pulled: on ranks 1-3, `lone` is not defined. `--ranks 0` selects"),
+        ("%monarch pull x few", "Nothing was pulled: on ranks 1-3, `few` is not defined. `--ranks 0` selects"),
         ("%monarch pull x lone --ranks 0", "on rank 0, `lone` cannot be pickled"),
         ("%monarch pull x lone --as y", "--as renames one variable"),
         ("%monarch use x", "`x` is a int"),
@@ -76,7 +76,7 @@ def test_options_and_code_are_taken_as_typed(mesh):
 )
 def test_a_mistake_gets_one_message_and_changes_nothing(mesh, line, message):
     mesh.ok("import threading; x, lock = 0, threading.Lock()\n%remote import threading; x = 1")
-    mesh.ok("%remote --ranks 0 lone = threading.Lock()")
+    mesh.ok("%remote --ranks 0 few, lone = 0, threading.Lock()")
     result = mesh.fails(line)
     assert message in result.error
     assert "Traceback" not in result.error

@@ -1,0 +1,195 @@
+"""Broken collectives are found from what the ranks issued, and never reach the next cell."""
+
+import pytest
+
+from monarch.actor import Actor, current_rank, endpoint
+from monarch.collectives import c10d_hooks
+from monarch_kernel import RemoteError, use
+
+OBJECTS = """
+import ctypes, threading, time
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
+x = torch.ones(2)
+pair = dist.new_group([1, 3])
+grid = init_device_mesh("cpu", (2, 2))
+sharded = distribute_tensor(torch.arange(16.0).view(4, 4), grid, [Shard(0), Shard(1)])
+"""
+CHECK = """
+total, partial, passed = torch.tensor([rank]), torch.tensor([rank]), torch.tensor([rank])
+dist.all_reduce(total)
+if rank in (1, 3): dist.all_reduce(partial, group=pair)
+dist.send(passed, rank + 1) if rank % 2 == 0 else dist.recv(passed, rank - 1)
+dist.barrier(dist.new_group())
+total.item(), partial.item(), passed.item(), sharded.full_tensor().sum().item()
+"""
+RIGHT = [(6, 0, 0, 120), (6, 4, 0, 120), (6, 2, 2, 120), (6, 4, 2, 120)]
+BYPASS = "torch.ops._c10d_functional.wait_tensor(torch.ops._c10d_functional.all_gather_into_tensor_out(x, 4, '0', out=torch.empty(8)))"
+
+
+@pytest.fixture
+def mesh(start):
+    mesh = start(4, backend="gloo")
+    mesh.run(OBJECTS)
+    return mesh
+
+
+def fails(mesh, code, **options):
+    with pytest.raises(RemoteError) as caught:
+        mesh.run(code, **options)
+    return caught.value.report
+
+
+@pytest.mark.parametrize(
+    "collective",
+    [
+        "dist.all_reduce(x)",
+        "dist.broadcast(x, 0)",
+        "dist.reduce(x, 1)",
+        "dist.all_gather_object([None] * 4, rank)",
+        "dist.all_gather_into_tensor(torch.empty(8), x)",
+        "dist.reduce_scatter_tensor(x, torch.ones(8))",
+        "dist.all_to_all_single(torch.empty(4), torch.ones(4))",
+        "dist.all_reduce(x, async_op=True).get_future().wait()",
+        "dist.monitored_barrier()",
+        "dist.new_group()",
+        "dist.recv(x, 0)",
+        "dist.send(x, 0)",
+        "sharded.full_tensor().sum().item()",
+        BYPASS,
+    ],
+)
+def test_one_rank_raises_while_the_others_wait(mesh, collective):
+    report = fails(mesh, f"1 / rank\n{collective}")
+    assert report.startswith("[0] ")
+    assert "ZeroDivisionError" in report
+    assert report.count("Error") == 1
+    assert "waited in" in report
+    assert " on line 2: " in report
+    assert mesh.run(CHECK, out=True).values() == RIGHT
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("if rank: dist.all_reduce(x)", "[1-3] waited in all_reduce on line 1"),
+        ("if rank == 3: dist.all_reduce(x, group=pair)", "rank 1 did not take part"),
+        ("if rank == 0: dist.recv(x)", "[0] waited in recv"),
+        ("if rank == 0: work = dist.all_reduce(x, async_op=True)", "The cell left a collective"),
+        ("if rank == 0: work = dist.isend(x, 1)", "The cell left a collective"),
+        ("dist.recv(x, (rank + 1) % 4)", "waiting for each other"),
+        ("dist.barrier(pair) if rank == 1 else dist.barrier()", "waiting for each other"),
+        ("dist.barrier() if rank else dist.all_reduce(x)", "rank 0 called all_reduce while ranks 1-3 called barrier"),
+        ("dist.new_group([0, 1] if rank else [0, 1, 2])", "could not complete"),
+        ("if rank:\n  try: dist.all_reduce(x)\n  except RuntimeError: pass", "could not complete"),
+        (
+            "model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))\n"
+            "model(x).backward() if rank else dist.recv(x, 1)",
+            "waiting for each other",
+        ),
+    ],
+)
+def test_ranks_that_are_out_of_step_without_any_error(mesh, code, message):
+    assert message in fails(mesh, code)
+    assert mesh.run(CHECK, out=True).values() == RIGHT
+
+
+def test_a_collective_on_some_ranks_only(mesh):
+    assert "ranks 2-3 did not take part" in fails(mesh, "dist.all_reduce(x)", ranks="0-1")
+    mesh.run("dist.all_reduce(x, group=pair); dist.new_group([1, 3])", ranks="1,3")
+    assert mesh.run(CHECK, out=True).values() == RIGHT
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "if rank == 0: time.sleep(1.5)\ndist.all_reduce(x)",
+        "if rank == 0: ctypes.PyDLL(None).usleep(1_500_000)\ndist.all_reduce(x)",
+        "work = dist.all_reduce(x, async_op=True) if rank else time.sleep(1)\n"
+        "time.sleep(1.2) if rank else dist.all_reduce(x)",
+        "if rank == 0: [dist.recv(x) for _ in range(3)]\nelse: time.sleep(rank / 2); dist.send(x, 0)",
+        "if rank == 0: time.sleep(1)\ndist.monitored_barrier(); dist.barrier()",
+        "ops = [dist.P2POp(dist.isend, x, (rank + 1) % 4), dist.P2POp(dist.irecv, x.clone(), (rank - 1) % 4)]\n"
+        "for work in dist.batch_isend_irecv(ops): work.wait(); work.wait()",
+        "with torch.inference_mode(): dist.reduce_scatter_tensor(torch.empty(2), torch.ones(8))",
+        "doomed = dist.new_group(); dist.barrier(doomed); dist.destroy_process_group(doomed)",
+        BYPASS,
+    ],
+)
+def test_slow_and_unusual_ranks_are_healthy(mesh, code):
+    mesh.run(code)
+    assert mesh.run(CHECK, out=True).values() == RIGHT
+
+
+def test_a_thread_may_communicate_across_cells(mesh):
+    mesh.run("""
+go, side = threading.Event(), dist.new_group()
+thread = threading.Thread(target=lambda: (rank or go.wait(), dist.all_reduce(x, group=side)))
+thread.start()
+""")
+    mesh.run("time.sleep(0.2)")
+    assert mesh.run("go.set(); thread.join(); x[0].item()", out=True).values() == [4] * 4
+
+
+def test_a_timeout_of_the_users_breaks_nothing_for_long(mesh):
+    code = "import datetime\nif rank: dist.irecv(x, 0).wait(datetime.timedelta(milliseconds=50))\nelse: time.sleep(0.5)"
+    assert "Timed out" in fails(mesh, code)
+    assert mesh.run(CHECK, out=True).values() == RIGHT
+
+
+@pytest.mark.parametrize("hooks", ["SWAPPING", "COUNTING"])
+def test_where_torch_lacks_a_hook_groups_are_replaced_and_stale_ones_raise(start, spawn_procs, hooks):
+    class Remover(Actor):
+        @endpoint
+        def remove(self):
+            from monarch.collectives import c10d_hooks
+
+            setattr(c10d_hooks, hooks, ("c10d.gone",))
+
+    procs = spawn_procs(gpus=4)
+    procs.spawn("remover", Remover).remove.call().get()
+    mesh = use(procs)
+    mesh.run(f"{OBJECTS}\nold = dist.group.WORLD")
+    assert "default group was replaced" in fails(mesh, "1 / rank; dist.all_reduce(x)")
+    assert mesh.run("y = torch.ones(1); dist.all_reduce(y); dist.new_group(); y.item()", out=True).values() == [4] * 4
+    assert ("given up" if hooks == "SWAPPING" else "closure") in fails(mesh, "old.allreduce([x]).wait()", ranks=1)
+    fails(mesh, "sharded.full_tensor()")
+
+
+def test_groups_outlast_the_backends_that_torch_can_swap(start):
+    mesh = start(2, backend="gloo")
+    mesh.run(f"dist.group.WORLD.tracked._swaps = {c10d_hooks.MOST_SWAPS - 1}")
+    for _ in range(3):
+        fails(mesh, "1 / rank; dist.barrier()")
+        assert mesh.run("x = torch.ones(1); dist.all_reduce(x); x.item()", out=True).values() == [2, 2]
+
+
+def test_a_group_that_the_user_made_before_is_recovered_as_nccls_are(start, spawn_procs, tmp_path):
+    class Joiner(Actor):
+        @endpoint
+        def join(self):
+            import torch.distributed as dist
+
+            dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=current_rank().rank, world_size=2)
+
+    procs = spawn_procs(gpus=2)
+    procs.spawn("joiner", Joiner).join.call().get()
+    mesh = use(procs)
+    for waiting in ("dist.all_reduce(torch.ones(1))", "dist.recv(torch.ones(1), 0)"):
+        assert "[1] waited in" in fails(mesh, f"1 / rank; {waiting}")
+        assert mesh.run("x = torch.ones(1); dist.all_reduce(x); x.item()", out=True).values() == [2, 2]
+
+
+@pytest.mark.gpu(count=2)
+@pytest.mark.parametrize("waiting", ["dist.all_reduce(x); x.item()", "model(x).backward(); optimizer.step(); x.item()"])
+def test_nccl_recovers(start, waiting):
+    mesh = start(2, backend="nccl")
+    mesh.run("""
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).to(device))
+optimizer, x = torch.optim.SGD(model.parameters(), 0.1), torch.ones(1, device=device)
+""")
+    assert "ZeroDivisionError" in fails(mesh, f"1 / rank\n{waiting}")
+    code = "x = torch.ones(1, device=device); dist.all_reduce(x); model(x * rank).backward(); optimizer.step()"
+    first, second = mesh.run(f"{code}\nx.item(), model.weight.grad.item(), model.weight.item()", out=True).values()
+    assert first == second
+    assert first[:2] == (2, 1)

@@ -15,6 +15,7 @@ from monarch.collectives import store
 from monarch.collectives.ledger import Ledger
 from monarch.hosts.client import host_client
 from monarch.runtime import actor_mesh, addresses
+from monarch.runtime.errors import SupervisionError
 from monarch.runtime.future import Future, call_in_loop
 from monarch.runtime.liveness import ProcessId
 from monarch.runtime.messages import Environment, Output
@@ -110,15 +111,18 @@ class Crew:
         procs = tuple(self.procs[rank] for rank in ranks)
         self._leaving.update(procs)
         if not self.is_adopted:
-            await self._host.stop(procs, reason, grace=2.0 if self.stuck else 6.0)
+            await self._host.stop(procs, reason, grace=2.0 if self.stuck else 6.0).as_asyncio()
         for proc in procs:
             Path(dump_path(proc)).unlink(missing_ok=True)
         if not self.is_adopted:
             self._leaving.difference_update(procs)
             self.dead.update(dict.fromkeys(ranks, f"was stopped ({reason})"))
 
-    def drain(self) -> Future[None]:
-        return self._host.drain(self.procs)
+    async def drain(self) -> None:
+        """Take in all that the ranks have written so far."""
+        # A plain await returns at once if the reply is in, ahead of output that is still queued on the loop.
+        with contextlib.suppress(SupervisionError):
+            await self._host.drain(self.procs).as_asyncio()
 
     def release(self, reason: str, close: bool = False) -> None:
         if self.living:

@@ -1,6 +1,5 @@
 """The coordinator's work: running a cell with the recovery after it, and replacing ranks."""
 
-import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -129,8 +128,7 @@ class Foreman:
         if job.doom:
             self._recovery.note_broken_groups()
         notes = await self._recovery.run()
-        with contextlib.suppress(SupervisionError):
-            await self._crew.drain()
+        await self._crew.drain()
         if not job.has_failed:
             for note in notes:
                 self._feed.say(note)

@@ -1,7 +1,6 @@
 """One cell on the mesh, watched until every rank has ended it, has died, or has refused to stop."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Callable, Sequence
 
@@ -223,8 +222,7 @@ class Job:
         if now > self._failed_at + _SHOW_ERROR_AFTER:
             self._failed_at = None
             self._shown_early.update(raised, died)
-            with contextlib.suppress(SupervisionError):
-                await self._crew.drain()
+            await self._crew.drain()
             self._tell_early("\n".join(explain.tracebacks(raised) + explain.deaths(died, self._crew)))
 
     async def _give_up(self) -> None:

@@ -106,7 +106,7 @@ def test_a_cell_that_does_not_reach_its_end_fails(start, code, message):
 
 def test_output_is_whole_and_comes_before_the_reply(start, capsys):
     mesh = start(3)
-    for turn in range(20):
+    for turn in range(300):
         mesh.run(
             f"import ctypes, os, sys\nprint('all', {turn})\nos.write(1, b'fd %d\\n' % rank)\n"
             "ctypes.CDLL(None).printf(b'c\\nno newline'); print(rank // 2, file=sys.stderr)"

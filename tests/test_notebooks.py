@@ -27,7 +27,8 @@ def executed_cells(path, folder):
     """The code cells with their outputs, by id."""
     stored, copy = path.read_bytes(), folder / path.name
     result = run_notebook(path, "--save", copy)
-    assert result.returncode == 0, result.stdout + result.stderr
+    print(result.stdout, result.stderr)  # pytest shows it if the test fails.
+    assert result.returncode == 0
     assert path.read_bytes() == stored
     return {cell.id: cell for cell in nbformat.read(copy, as_version=4).cells if cell.cell_type == "code"}
 

@@ -1,3 +1,5 @@
 """An actor runtime for meshes of processes. The public API is in `monarch.actor`."""
 
-__version__ = "0.1.0"
+from monarch.runtime import __version__
+
+__all__ = ["__version__"]

@@ -13,6 +13,7 @@ counters = this_host().spawn_procs({"gpus": 4}).spawn("counters", Counter)
 counters.add.call(2).get()
 """
 
+from monarch.debugger.client import debug_client, debug_controller
 from monarch.hosts.proc_mesh import HostMesh, ProcMesh, this_host
 from monarch.runtime.actor import Actor, concurrent_endpoint, endpoint
 from monarch.runtime.actor_mesh import ActorMesh, Endpoint
@@ -40,6 +41,8 @@ __all__ = [
     "current_actor_name",
     "current_rank",
     "current_size",
+    "debug_client",
+    "debug_controller",
     "endpoint",
     "this_host",
 ]

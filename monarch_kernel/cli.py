@@ -42,6 +42,15 @@ def repl(size: int | None, attach: str | None) -> None:
 
 
 @main.command()
+@click.argument("name", required=False)
+def debug(name: str | None) -> None:
+    """Debug the ranks of a running script or notebook. NAME is needed only if there are several."""
+    from monarch_kernel import debugging
+
+    debugging.run(name)
+
+
+@main.command()
 def ps() -> None:
     """List your meshes on this machine."""
     click.echo(tables.mesh_table(registry.live()))

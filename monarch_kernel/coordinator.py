@@ -124,6 +124,29 @@ class Coordinator(Actor):
         self._admit(front_end, ())
         return self._foreman.interrupt() or self._is_working()
 
+    @concurrent_endpoint
+    async def prepare_debugging(self, front_end: Port[Event], follower: Port[Event]) -> list[int]:
+        """Returns the ranks to open a post-mortem on, unless some have stopped or could be paused."""
+        self._admit(front_end, ())
+        self._feed.follow(follower, from_start=False)
+        if await self._crew.debugger.sessions.call_one():
+            return []
+        if self._foreman.running():
+            await self._foreman.pause()
+            return []
+        if suspects := [rank for rank in self._foreman.suspects if rank not in self._crew.dead]:
+            return suspects
+        raise MonarchError(
+            "There is nothing to debug: no rank has stopped, no cell is running, and the last one did not fail. "
+            "Put breakpoint() in a %%remote cell."
+        )
+
+    @concurrent_endpoint
+    async def show_output(self) -> None:
+        """Send what the ranks have printed, ahead of the debugger's next words."""
+        await self._crew.drain()
+        self._feed.hurry()
+
     @endpoint
     async def reach(self, front_end: Port[Event], ranks: Sequence[int]) -> Rank:
         """The shells of idle ranks, for a front end to move variables without passing them through here."""

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from monarch.collectives import store
 from monarch.collectives.ledger import Ledger
+from monarch.debugger.client import controller_at
 from monarch.hosts.client import host_client
 from monarch.runtime import actor_mesh, addresses
 from monarch.runtime.errors import SupervisionError
@@ -65,11 +66,12 @@ class Crew:
         """The ranks that did not stop, with the run that they are still in."""
         self._on_output, self._on_death = on_output, on_death
         self._leaving: set[str] = set()
-        self._actor_id = actor_mesh.new_actor_id("rank")
+        self._actor_id = actor_mesh.new_actor_id("cell")
         self._views: dict[tuple[int, ...], Rank] = {}
         self._host = host_client()
         loop = asyncio.get_running_loop()
         self._listener = self._host.listeners.add(lambda output: call_in_loop(loop, self._take_output, output))
+        self.debugger = controller_at(local_node().address)
         local_node().add_sink(_Deaths(self._proc_ended))
 
     def on(self, ranks: Iterable[int]) -> Rank:
@@ -183,7 +185,9 @@ class Crew:
             self.ledgers[rank] = Ledger()
         arguments = (self.spec.extent, self._store.port, self.uses_gpus, self.spec.threads)
         shape = Shape.whole(self.spec.extent).take(ranks)
-        actor_mesh.spawn(self._actor_id, Rank, (arguments, {}), shape, self.procs, on_main_thread=True)
+        actor_mesh.spawn(
+            self._actor_id, Rank, (arguments, {}), shape, self.procs, on_main_thread=True, root=local_node().address
+        )
         identities = await self.on(ranks).set_up.call(tuple(ranks), self.epoch)
         self.identities.update(zip(ranks, identities.values(), strict=True))
         if is_whole:

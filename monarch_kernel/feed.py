@@ -42,18 +42,22 @@ class Feed:
     def flush(self) -> None:
         self._current.flush()
 
-    def follow(self, follower: Port[Event]) -> None:
-        if self._forgotten_lines:
+    def follow(self, follower: Port[Event], from_start: bool = True) -> None:
+        if from_start and self._forgotten_lines:
             follower.send(Text(2, f"... {self._forgotten_lines:,} earlier lines left out; {self._where}\n"))
-        for text in self._history:
+        for text in self._history if from_start else ():
             follower.send(text)
         if self._current is not self._between_cells:
             self._follower, self._progress = follower, None
 
+    def hurry(self) -> None:
+        """Show the lines that are waiting to be merged."""
+        self._current.round()
+        self._current.round()
+
     def say(self, text: str) -> None:
         """Words of our own, after all that the ranks have written so far."""
-        self._current.round()
-        self._current.round()
+        self.hurry()
         self._show_in_cell(Text(2, text + "\n"))
 
     def progress(self, progress: Progress) -> None:

@@ -9,12 +9,14 @@ from monarch.runtime.errors import ActorError, SupervisionError
 from monarch.runtime.messages import Environment
 from monarch.runtime.selector import label_of, name_ranks
 from monarch_kernel import frames
-from monarch_kernel.crew import Crew
+from monarch_kernel.crew import Crew, answers_within
 from monarch_kernel.errors import MonarchError
 from monarch_kernel.feed import Feed
 from monarch_kernel.job import Job
 from monarch_kernel.protocol import Cell, Report, Request
 from monarch_kernel.recovery import Recovery
+
+_PAUSE_SECONDS = 0.5
 
 
 class _Setup(NamedTuple):
@@ -32,6 +34,7 @@ class Foreman:
         self._job: Job | None = None
         self._is_interrupted = False
         self.cell_filename: str | None = None
+        self.suspects: list[int] = []
 
     def running(self) -> list[int]:
         return self._job.running if self._job else []
@@ -43,6 +46,12 @@ class Foreman:
         for rank, run in self._crew.stuck.items():
             self._crew.on([rank]).interrupt.call_each(run)
         return bool(self._job or self._crew.stuck)
+
+    async def pause(self) -> None:
+        """Returns when the ranks have stopped, but for those in native code."""
+        if self._job and (running := self._job.running):
+            replies = self._crew.on(running).pause.call_each(self._job.cell.run)
+            await answers_within(running, replies, _PAUSE_SECONDS)
 
     def take_death(self, rank: int) -> bool:
         """Returns whether the running cell will report it."""
@@ -61,7 +70,7 @@ class Foreman:
         run = next(self._runs)
         filename = f"<remote-{run}-{request.token[:4]}>"
         frames.register_source(filename, request.source)
-        cell = Cell(request.source, filename, request.token, run, run, 0, request.keeps_value)
+        cell = Cell(request.source, filename, request.token, run, run, 0, request.keeps_value, request.is_post_mortem)
         named = self._crew.ledgers[request.ranks[0]].groups_named
         report = await self._run_cell(cell, request.ranks, request.timeout)
         if request.is_setup and not report.failure:
@@ -80,6 +89,7 @@ class Foreman:
 
     async def restart(self, ranks: Sequence[int], environment: Environment) -> Report:
         crew = self._crew
+        self.suspects = [rank for rank in self.suspects if rank not in ranks]
         is_partial = len(ranks) < len(crew.all)
         self._is_interrupted = False
         try:
@@ -123,6 +133,8 @@ class Foreman:
             await job.run(is_stopped=self._is_interrupted)
         finally:
             self._job = None
+        if not cell.is_post_mortem:
+            self.suspects = job.suspects
         if job.has_failed:
             self._recovery.note_failure(ranks)
         if job.doom:

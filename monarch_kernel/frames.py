@@ -1,28 +1,27 @@
 """Stacks and tracebacks, as the user should see them: their own code and their libraries', never ours."""
 
 import asyncio
+import itertools
 import linecache
 import os
 import re
-import site
-import sysconfig
 import traceback
 from collections.abc import Iterable, Sequence
 from types import FrameType
 
 import IPython
 
-from monarch.runtime.errors import is_runtime_file
+from monarch.runtime.frames import hide, is_hidden, is_users, visibility
 from monarch_kernel.protocol import Frame
 
-_HIDDEN = tuple(os.path.dirname(file) + os.sep for file in (__file__, IPython.__file__))
-_EVENT_LOOP = tuple(os.path.join(os.path.dirname(asyncio.__file__), name) for name in ("base_events", "events"))
-_LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), "<frozen")
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 
+hide(os.path.dirname(__file__), os.path.dirname(IPython.__file__))
 
-def is_hidden(filename: str) -> bool:
-    return is_runtime_file(filename) or filename.startswith(_HIDDEN) or filename.startswith(_EVENT_LOOP)
+
+def is_left_out(filename: str) -> bool:
+    """From a traceback. The event loop is there only because we run a cell's `await` in one."""
+    return is_hidden(filename) or filename in (asyncio.base_events.__file__, asyncio.events.__file__)
 
 
 def register_source(filename: str, source: str) -> None:
@@ -31,13 +30,9 @@ def register_source(filename: str, source: str) -> None:
 
 def visible(places: Iterable[tuple[str, int, str]]) -> tuple[Frame, ...]:
     """Frames from (file, line, function), outermost first. What ours call, such as a queue, is left out too."""
-    frames: list[Frame] = []
-    is_ours = True
-    for filename, number, function in places:
-        is_ours = is_hidden(filename) or (is_ours and filename.startswith((*_LIBRARIES, "<string>")))
-        if not is_ours:
-            frames.append(Frame(filename, number, function, linecache.getline(filename, number).strip()))
-    return tuple(frames)
+    stack = list(places)
+    shown = itertools.compress(stack, visibility(filename for filename, _, _ in stack))
+    return tuple(Frame(file, line, function, linecache.getline(file, line).strip()) for file, line, function in shown)
 
 
 def stack_of(frame: FrameType) -> tuple[Frame, ...]:
@@ -57,10 +52,6 @@ def parse_dump(dump: str, thread: int) -> tuple[Frame, ...]:
     _, found, rest = dump.rpartition(f"hread 0x{thread:016x}")
     matches = map(_DUMPED_FRAME.fullmatch, rest.partition("\n\n")[0].splitlines()) if found else ()
     return visible(reversed([(match[1], int(match[2]), match[3]) for match in matches if match]))
-
-
-def is_users(filename: str) -> bool:
-    return not filename.startswith(_LIBRARIES) and not is_hidden(filename)
 
 
 def users_place(stack: Sequence[Frame]) -> Frame | None:

@@ -71,6 +71,8 @@ class Inspector:
             return f"dead ({self._crew.dead[rank].removeprefix('was ')})"
         if rank in self._crew.stuck:
             return "did not stop"
+        if probe and probe.is_at_breakpoint:
+            return "at a breakpoint"
         if rank not in self._foreman.running():
             return "idle"
         return f"waiting in {probe.ledger.awaited[0].name}" if probe and probe.ledger.awaited else "running"

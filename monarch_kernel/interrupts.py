@@ -11,7 +11,9 @@ import signal
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from types import FrameType
+from typing import NoReturn
 
 import torch.optim
 
@@ -25,6 +27,7 @@ _NEXT_COLLECTIVE_SECONDS = 0.5
 _DELICATE_SECONDS = 1.5
 _SAME_STOP_SECONDS = 0.2
 _RETRY_SECONDS = 0.005
+_PAUSE_SIGNAL = signal.SIGURG
 
 _DELICATE = tuple(os.path.dirname(str(package.__file__)) + os.sep for package in (torch.optim, collectives))
 
@@ -37,6 +40,8 @@ class Interrupter:
         self._began_at = self._raised_at = self._careful_until = 0.0
         self._is_owed = False
         self._requesting = threading.Lock()
+        self._pause: Callable[[FrameType], None] | None = None
+        signal.signal(_PAUSE_SIGNAL, self._on_pause_signal)
 
     def begin(self, run: int) -> None:
         signal.signal(signal.SIGINT, self._on_signal)  # An earlier cell may have replaced it.
@@ -49,20 +54,30 @@ class Interrupter:
         self.running = None
         self._activity.stop_at_next = False
 
-    def before_statement(self) -> None:
+    def before_code(self) -> None:
         """Catches a Stop that overtook its cell."""
         if self._is_owed:
-            self._raise()
+            self.raise_now()
 
     def request(self, run: int) -> None:
         """Called on another thread. Returns when the interrupt has been raised, or cannot be for now."""
         self._cancelled = run
         if self.running == run and self._requesting.acquire(blocking=False):
             try:
+                # The debugger may have raised it a moment ago.
+                since = time.monotonic() - _SAME_STOP_SECONDS
                 if not self._stop_at_next_collective(run):
-                    self._signal(run)
+                    self._signal(run, since)
             finally:
                 self._requesting.release()
+
+    def pause(self, run: int, stop: Callable[[FrameType], None]) -> None:
+        """Called on another thread: have the cell's thread call `stop`, if it can within a moment."""
+        deadline, self._pause = time.monotonic() + _DELICATE_SECONDS, stop
+        while self._pause is stop and self.running == run and time.monotonic() < deadline:
+            signal.pthread_kill(threading.main_thread().ident or 0, _PAUSE_SIGNAL)
+            time.sleep(_RETRY_SECONDS)
+        self._pause = None
 
     def _stop_at_next_collective(self, run: int) -> bool:
         activity, now = self._activity, time.monotonic()
@@ -74,10 +89,9 @@ class Interrupter:
         missed, activity.stop_at_next = activity.stop_at_next, False
         return not missed
 
-    def _signal(self, run: int) -> None:
-        asked_at = time.monotonic()
-        self._careful_until = asked_at + _DELICATE_SECONDS
-        while self.running == run and self._raised_at < asked_at:
+    def _signal(self, run: int, since: float) -> None:
+        self._careful_until = time.monotonic() + _DELICATE_SECONDS
+        while self.running == run and self._raised_at < since:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
             # Native code runs the handler when it returns. A handler of the user's wants one signal only.
             if time.monotonic() > self._careful_until or signal.getsignal(signal.SIGINT) != self._on_signal:
@@ -89,14 +103,22 @@ class Interrupter:
         now = time.monotonic()
         if frame is None or self.running is None or now < self._raised_at + _SAME_STOP_SECONDS:
             return
-        codes = [each.f_code for each, _ in traceback.walk_stack(frame)]
-        is_delicate = codes[0] is not Waits.sleep.__code__ and any(
-            code.co_filename.startswith(_DELICATE) for code in codes
-        )
-        if not INTERRUPTIBLE.isdisjoint(codes) and not (is_delicate and now < self._careful_until):
-            self._raise()
+        if _is_safe_point(frame, is_careful=now < self._careful_until):
+            self.raise_now()
 
-    def _raise(self) -> None:
+    @torch.compiler.disable
+    def _on_pause_signal(self, _: int, frame: FrameType | None) -> None:
+        if self._pause and frame and _is_safe_point(frame, is_careful=True):
+            stop, self._pause = self._pause, None
+            stop(frame)
+
+    def raise_now(self) -> NoReturn:
         self._is_owed = False
         self._raised_at = time.monotonic()
         raise KeyboardInterrupt
+
+
+def _is_safe_point(frame: FrameType, is_careful: bool) -> bool:
+    codes = [each.f_code for each, _ in traceback.walk_stack(frame)]
+    is_delicate = codes[0] is not Waits.sleep.__code__ and any(each.co_filename.startswith(_DELICATE) for each in codes)
+    return not INTERRUPTIBLE.isdisjoint(codes) and not (is_delicate and is_careful)

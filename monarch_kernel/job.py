@@ -50,7 +50,7 @@ class Job:
         self._asked: dict[int, Future[Probe]] = {}
         self._standstill: tuple[object, float] = (None, 0.0)
         self._changed = asyncio.Event()
-        self._began_at = self._changed_at = time.monotonic()
+        self._began_at = self._changed_at = self._looked_at = time.monotonic()
         self._failed_at: float | None = None
         self._stopped_at: float | None = None
         self._last_stop = 0.0
@@ -65,6 +65,11 @@ class Job:
     def has_failed(self) -> bool:
         return bool(self._problems or self._died or self._lost or self.doom or self._stuck_report)
 
+    @property
+    def suspects(self) -> list[int]:
+        """The ranks worth a post-mortem: those that raised, or else all that did not finish."""
+        return sorted(self._raised() or self._problems)
+
     def awaits(self, rank: int) -> bool:
         """Whether the rank has yet to answer, or never will."""
         reply = self._replies.get(rank)
@@ -75,6 +80,7 @@ class Job:
         # A second press at once must not interrupt the clean-up that the first one started.
         if now > self._last_stop + _RELEASE_AFTER_STOP and (running := self.running):
             self._last_stop, self._stopped_at = now, self._stopped_at or now
+            self._crew.debugger.set_aborting.broadcast(True)
             self._crew.on(running).interrupt.call_each(self.cell.run)
             self.wake()
 
@@ -100,13 +106,15 @@ class Job:
         while True:
             pause = min(_SLOWEST_PROBE_SECONDS, max(_QUICK_SECONDS, (time.monotonic() - self._changed_at) / 2))
             if self._timeout is not None and not self._stopped_at:
-                pause = min(pause, max(0, self._began_at + self._timeout - time.monotonic()))
+                pause = min(pause, max(_QUICK_SECONDS, self._began_at + self._timeout - time.monotonic()))
             timer = loop.call_later(pause, self._changed.set)
             await self._changed.wait()
             timer.cancel()
             self._changed.clear()
             if not self._collect() or not await self._watch():
                 break
+        if self._stopped_at:
+            crew.debugger.set_aborting.broadcast(False)
         if self.doom is None and not crew.dead:
             # An operation that was left behind would pair with the next cell's.
             finished = [rank for rank in crew.all if rank not in crew.stuck]
@@ -149,10 +157,8 @@ class Job:
     async def _watch(self) -> bool:
         """One look at a cell that is still running. Returns whether to go on waiting for it."""
         now, running = time.monotonic(), self.running
-        if self._timeout is not None and not self._stopped_at and now > self._began_at + self._timeout:
-            self._has_timed_out = True
-            self.stop()
         is_full_round = self._take_probes(running)
+        await self._keep_time(running, now)
         if self.doom is None:
             self.doom = self._diagnose(running, is_full_round, now)
             if self.doom:
@@ -163,12 +169,26 @@ class Job:
             self._released_at = None
             self._crew.release(self.doom, close=True)
         await self._tell_errors_early(now)
-        if now > self._began_at + _PROGRESS_AFTER and running:
+        if now > self._began_at + _PROGRESS_AFTER and running and not self._is_paused(running):
             self._show_progress(self._progress(running, now))
         if self._stopped_at and now > self._stopped_at + _GIVE_UP_AFTER_STOP:
             await self._give_up()
             return False
         return True
+
+    async def _keep_time(self, running: Sequence[int], now: float) -> None:
+        """Time that is spent at a breakpoint does not count."""
+        since, self._looked_at = self._looked_at, now
+        if self._timeout is not None and not self._stopped_at and now > self._began_at + self._timeout:
+            self._probes.update(await self._crew.probe(running))
+            if not self._is_paused(running):
+                self._has_timed_out = True
+                self.stop()
+        if self._is_paused(running):
+            self._began_at += now - since
+
+    def _is_paused(self, running: Sequence[int]) -> bool:
+        return any(self._probes[rank].is_at_breakpoint for rank in running if rank in self._probes)
 
     def _take_probes(self, running: Sequence[int]) -> bool:
         """Read the answers to the last probes and send more. Returns whether every running rank had answered."""

@@ -1,6 +1,7 @@
 """A front end's connection to a coordinator: asking, following work as it goes on, and passing on Stop."""
 
 import contextlib
+import enum
 import functools
 import os
 import queue
@@ -9,8 +10,13 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, TypeVar
 
+from monarch.debugger import program
+from monarch.debugger.client import controller_at
+from monarch.debugger.console import Console
+from monarch.debugger.protocol import Reply
 from monarch.hosts.client import host_client
 from monarch.logs.printer import write
 from monarch.runtime import actor_mesh, addresses
@@ -34,7 +40,9 @@ ONE_PROC = Shape.whole(Extent([], []))
 
 # The coordinator gives up on ranks well before this. It is for when the coordinator itself is held up.
 _STOP_SECONDS = 8.0
-_STOP, _DONE = "stop", "done"
+
+_Signal = enum.Enum("_Signal", ["STOP", "DONE", "BREAKPOINT"])
+_STOP, _DONE, _BREAKPOINT = _Signal
 
 _notices: deque[str] = deque()
 
@@ -47,19 +55,19 @@ def show_notices() -> None:
 
 class Link:
     def __init__(self, record: Record) -> None:
-        if record.version != registry.VERSION:
-            raise MonarchError(
-                f"The mesh {record.name} was started by version {record.version}, and this is {registry.VERSION}. "
-                f"Use that version with it, or end it with `monarch stop {record.name}`."
-            )
+        registry.require_same_version(record.name, record.version)
         if not record.address:
             raise MonarchError(f"The mesh {record.name} is still starting. Try again in a moment.")
         self.record = record
         self.coordinator = actor_mesh.reference(record.actor_id, Coordinator, ONE_PROC, [record.address])
         self.port: Port[Event] = open_port(self._take_between_cells)
         self._printer = host_client().printer
+        self.debugger = controller_at(record.address)
+        self._stops: Port[Reply] = open_port(self._take_stop)
+        self._inbox: queue.SimpleQueue[Any] | None = None
+        self._has_invited = False
         if record.agent and (agent := addresses.agent_of(record.address)):
-            local_node().watch_agent(agent, record.agent)
+            local_node().watch_process(agent, record.agent)
 
     @property
     def has_ended(self) -> bool:
@@ -67,6 +75,12 @@ class Link:
 
     def attach(self) -> None:
         self.answer(self.coordinator.attach.call_one(self.port, ProcessId.of(os.getpid())))
+        self.debugger.listen.broadcast(self._stops)
+
+    def close(self) -> None:
+        self.debugger.listen.broadcast(self._stops, False)
+        self._stops.close()
+        self.port.close()
 
     def answer(self, reply: Future[T]) -> T:
         """Wait for the coordinator, and raise its refusals as they are."""
@@ -84,37 +98,83 @@ class Link:
 
     def follow(self, begin: Callable[[Port[Event]], Future[T]], stop_interrupts: bool = True) -> T:
         """Start some work, and show its output until it ends. Stop interrupts the work, or only the following."""
-        show_notices()
-        inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        follower: Port[Event] = open_port(inbox.put)
-        progress = ProgressLine()
         deadline: float | None = None
-        try:
-            with _stop_goes_to(inbox):
-                reply = begin(follower)
-                reply.when_done(functools.partial(inbox.put, _DONE))
-                while (item := inbox.get(timeout=deadline and max(0, deadline - time.monotonic()))) is not _DONE:
-                    if item is not _STOP:
-                        _show(item.load(), progress)
-                    elif stop_interrupts:
-                        self.coordinator.interrupt.call_one(self.port)
-                        deadline = deadline or time.monotonic() + _STOP_SECONDS
-                    else:
+        # A KeyboardInterrupt could land anywhere, and lose a line of output or the Stop itself.
+        with self._viewing() as view, _on_stop(lambda *_: view.inbox.put(_STOP)):
+            reply = begin(view.port)
+            reply.when_done(functools.partial(view.inbox.put, _DONE))
+            if not stop_interrupts:
+                view.inbox.put(_BREAKPOINT)  # Ranks may have stopped while nobody was following.
+            try:
+                while (sign := view.show_until_signal(deadline)) is not _DONE:
+                    if sign is _BREAKPOINT and (deadline or not self._prompt(view)):
+                        continue
+                    if sign is _STOP and not stop_interrupts:
                         raise interruption("No longer following. The cell goes on: `%monarch interrupt` stops it.")
-        except queue.Empty:
-            raise interruption(
-                "The mesh is still at work. `%monarch wait` follows it, and `%monarch restart` starts it afresh."
-            ) from None
-        finally:
-            follower.close()
-            progress.clear()
+                    self.coordinator.interrupt.call_one(self.port)
+                    deadline = deadline or time.monotonic() + _STOP_SECONDS
+            except queue.Empty:
+                raise interruption(
+                    "The mesh is still at work. `%monarch wait` follows it, and `%monarch restart` starts it afresh."
+                ) from None
         return self.answer(reply)
+
+    def debug(self) -> tuple[list[int], bool]:
+        """Prompt for the ranks that have stopped or can be paused.
+
+        Returns the ranks that are left for a post-mortem instead, and whether the user wants the cell ended.
+        """
+        with self._viewing() as view:
+            suspects = self.answer(self.coordinator.prepare_debugging.call_one(self.port, view.port))
+            return suspects, not suspects and self._prompt(view, stays=True)
 
     def flush(self) -> None:
         """Wait until the output that has arrived between cells has been printed."""
         printed = threading.Event()
         self._printer.soon(printed.set)
         printed.wait()
+
+    @contextlib.contextmanager
+    def _viewing(self) -> Iterator["_View"]:
+        show_notices()
+        view = _View()
+        self._inbox, self._has_invited = view.inbox, False
+        try:
+            yield view
+        finally:
+            self._inbox = None
+            view.close()
+
+    def _prompt(self, view: "_View", stays: bool = False) -> bool:
+        """Returns whether the user wants the cell ended."""
+        if not program.interactive_shell() and not stays:
+            return False
+
+        def show_output() -> None:
+            self.coordinator.show_output.call_one().exception()
+            view.show_arrived()
+
+        view.console = view.console or Console(self.debugger, program.screen_here())
+        try:
+            with _on_stop(signal.default_int_handler):
+                return program.prompt_in_cell(view.console, show_output, stays)
+        except SupervisionError:
+            return False  # The mesh has ended, as its reply will say.
+
+    def _take_stop(self, payload: Payload) -> None:
+        reply: Reply = payload.load()
+        is_interactive = program.interactive_shell()
+        if not reply.session.is_stopped:
+            return
+        if is_interactive and (inbox := self._inbox):
+            inbox.put(_BREAKPOINT)
+        elif not self._has_invited:
+            self._has_invited = True
+            if is_interactive:
+                _notices.append(program.invitation(reply, "%monarch debug").rstrip())
+            else:
+                invitation = program.invitation(reply, f"monarch debug {self.record.name}")
+                self._printer.soon(functools.partial(write, 2, invitation))
 
     def _take_between_cells(self, payload: Payload) -> None:
         event = payload.load()  # Our own plain tuples, which run no user code.
@@ -124,20 +184,46 @@ class Link:
             self._printer.soon(functools.partial(write, *event))
 
 
-def _show(event: Event, progress: ProgressLine) -> None:
-    if isinstance(event, Text):
-        write(*event)
-    elif isinstance(event, Progress):
-        progress.update(event)
+class _View:
+    """The output of some work, with the signals that come between its events, in one queue."""
+
+    def __init__(self) -> None:
+        self.inbox: queue.SimpleQueue[Payload | _Signal] = queue.SimpleQueue()
+        self.port: Port[Event] = open_port(self.inbox.put)
+        self.console: Console | None = None
+        self._progress = ProgressLine()
+
+    def show_until_signal(self, deadline: float | None) -> _Signal:
+        while isinstance(item := self.inbox.get(timeout=deadline and max(0, deadline - time.monotonic())), Payload):
+            self._show(item.load())
+        return item
+
+    def show_arrived(self) -> None:
+        items = [self.inbox.get() for _ in range(self.inbox.qsize())]
+        for item in items:
+            if isinstance(item, Payload):
+                self._show(item.load())
+        for item in dict.fromkeys(item for item in items if not isinstance(item, Payload)):
+            self.inbox.put(item)
+        self._progress.clear()
+
+    def close(self) -> None:
+        self.port.close()
+        self.show_arrived()
+
+    def _show(self, event: Event) -> None:
+        if isinstance(event, Text):
+            write(*event)
+        elif isinstance(event, Progress):
+            self._progress.update(event)
 
 
 @contextlib.contextmanager
-def _stop_goes_to(inbox: "queue.SimpleQueue[Any]") -> Iterator[None]:
-    """A KeyboardInterrupt could land anywhere, and lose a line of output or the Stop itself."""
+def _on_stop(handle: Callable[[int, FrameType | None], object]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    previous = signal.signal(signal.SIGINT, lambda *_: inbox.put(_STOP))
+    previous = signal.signal(signal.SIGINT, handle)
     try:
         yield
     finally:

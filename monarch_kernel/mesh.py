@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from monarch.collectives.environment import shared_variables
+from monarch.debugger.protocol import Order
 from monarch.hosts.client import current_environment, host_client
 from monarch.hosts.proc_mesh import ProcMesh
 from monarch.logs.printer import write
@@ -113,6 +114,17 @@ class Mesh:
         failure = self._link.answer(self._coordinator.follow.call_one(None)).failure
         return failure.report if failure else "The cell has finished."
 
+    def debug(self) -> None:
+        """Open the debugger: on ranks that have stopped, else on a running cell, else on the last cell's error."""
+        link = self._link
+        suspects, has_quit = link.debug()
+        if suspects:
+            request = Request("", tuple(suspects), addresses.token(), is_post_mortem=True)
+            self._conclude(link.follow(lambda follower: self._coordinator.run.call_one(link.port, request, follower)))
+        elif has_quit:
+            link.answer(link.debugger.order.call_one(Order.ABORT))
+            write(1, (self.interrupt() or "The ranks have been let go.") + "\n")
+
     def push(
         self,
         variables: Mapping[str, Any] | None = None,
@@ -218,7 +230,7 @@ class Mesh:
 
     def _close(self) -> None:
         self.is_closed = True
-        self._link.port.close()
+        self._link.close()
 
     def _select(self, ranks: Ranks) -> tuple[tuple[int, ...], bool]:
         """The ranks, and whether they were given as one number."""

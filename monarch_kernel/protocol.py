@@ -37,6 +37,8 @@ class Request(NamedTuple):
     keeps_value: bool = False
     timeout: float | None = None
     is_setup: bool = False
+    is_post_mortem: bool = False
+    """In place of running code, open the debugger on each rank's last error."""
 
 
 class Cell(NamedTuple):
@@ -52,6 +54,7 @@ class Cell(NamedTuple):
     period: int
     """Optimizer steps are compared within a period. It ends whenever the ranks are known to be in step."""
     keeps_value: bool
+    is_post_mortem: bool
     replay_from: int | None = None
     """For a replaced rank that runs a setup cell alone: how many groups had been named before that cell."""
 
@@ -96,6 +99,7 @@ class Probe(NamedTuple):
     """Outermost first. Empty when no cell is running."""
     cpu_seconds: float
     gpu_bytes: int | None
+    is_at_breakpoint: bool
 
 
 class Failure(NamedTuple):

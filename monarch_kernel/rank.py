@@ -1,5 +1,7 @@
 """The actor that runs cells. It has its proc's main thread, since only that can be interrupted."""
 
+import bdb
+import contextlib
 import faulthandler
 import gc
 import os
@@ -25,10 +27,12 @@ from monarch.collectives.repair import Repairs, Survey
 from monarch.collectives.training import Training
 from monarch.collectives.work import CollectiveAbandoned, is_lost_peer
 from monarch.collectives.world import World
+from monarch.debugger import session as debugger
 from monarch.logs.capture import flush_streams
 from monarch.runtime.actor import Actor, control_endpoint, endpoint
-from monarch.runtime.context import current_rank
+from monarch.runtime.context import context, current_rank
 from monarch.runtime.errors import format_exception, summarize
+from monarch.runtime.frames import is_users
 from monarch.runtime.node import local_node
 from monarch.runtime.serialize import Payload
 from monarch.runtime.shape import Extent, Point
@@ -87,7 +91,8 @@ class Rank(Actor):
         self._default_group = DefaultGroup(self._world)
         self._training = Training(self._world)
         self._interrupter = Interrupter(self._world.activity)
-        shell.before_statement = self._interrupter.before_statement
+        shell.before_code, shell.after_code = self._interrupter.before_code, lambda: context().exit(None)
+        debugger.interrupt_main_thread = self._interrupter.raise_now
         dumps = os.open(dump_path(local_node().address), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         faulthandler.enable(dumps)
         faulthandler.register(DUMP_SIGNAL, dumps)
@@ -105,7 +110,10 @@ class Rank(Actor):
         self._begin(cell)
         classes = transfer.classes_in(shell.user_ns) if "class" in cell.source else None
         try:
-            shell.execute(cell.source, cell.filename, cell.keeps_value)
+            if cell.is_post_mortem:
+                self._post_mortem()
+            else:
+                shell.execute(cell.source, cell.filename, cell.keeps_value)
         except KeyboardInterrupt as error:  # It landed between the user's code and ours.
             shell.error = error
         finally:
@@ -116,7 +124,8 @@ class Rank(Actor):
         self._default_group.restore()
         flush_streams()
         display, shell.display = shell.display, None
-        return Outcome(None if shell.error is None else self._describe(shell.error), display, self._world.ledger())
+        problem = None if shell.error is None or cell.is_post_mortem else self._describe(shell.error)
+        return Outcome(problem, display, self._world.ledger())
 
     @endpoint
     def stage(self, payload: Payload, refresh: Collection[str]) -> list[str]:
@@ -170,11 +179,16 @@ class Rank(Actor):
         cpu_seconds = time.clock_gettime(time.pthread_getcpuclockid(main)) if sys.platform == "linux" else 0.0
         gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
         gpu_bytes = sum(map(torch.cuda.memory_reserved, gpus)) if gpus else None
-        return Probe(self._world.ledger(), stack, cpu_seconds, gpu_bytes)
+        return Probe(self._world.ledger(), stack, cpu_seconds, gpu_bytes, debugger.is_any_stopped())
 
     @control_endpoint
     def interrupt(self, run: int) -> None:
         self._interrupter.request(run)
+
+    @control_endpoint
+    def pause(self, run: int) -> None:
+        actor = context().actor_instance
+        self._interrupter.pause(run, lambda frame: debugger.debugger_for(actor).stop_now(frame))
 
     @control_endpoint
     def release(self, reason: str, epoch: int, close: bool) -> None:
@@ -185,7 +199,7 @@ class Rank(Actor):
     @control_endpoint
     def peek(self, expression: str) -> str:
         walk = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
-        innermost = next((frame for frame, _ in walk if frames.is_users(frame.f_code.co_filename)), None)
+        innermost = next((frame for frame, _ in walk if is_users(frame.f_code.co_filename)), None)
         running = self._interrupter.running is not None
         names = {**shell.user_ns, **(innermost.f_locals if innermost and running else {})}
         forbidden = self._world.activity.forbidden_threads
@@ -200,7 +214,7 @@ class Rank(Actor):
 
     def _begin(self, cell: Cell) -> None:
         shell.value = None
-        if shell.error is not None:
+        if shell.error is not None and not cell.is_post_mortem:
             shell.error = None
             gc.collect()  # An exception and its frames refer to each other.
         guards.sweep()
@@ -211,15 +225,20 @@ class Rank(Actor):
             c10d_hooks.set_groups_named(cell.replay_from)
         self._interrupter.begin(cell.run)
 
+    def _post_mortem(self) -> None:
+        if shell.error is not None and shell.error.__traceback__:
+            with contextlib.suppress(KeyboardInterrupt):
+                debugger.debugger_for(context().actor_instance).post_mortem(shell.error)
+
     def _describe(self, error: BaseException) -> Problem:
         waits = self._world.activity.waits
-        text, summary = format_exception(error, frames.is_hidden), summarize(error)
+        text, summary = format_exception(error, frames.is_left_out), summarize(error)
         trace, found, rest = text.rpartition(summary)
         chain: list[Any] = [error]
         while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
             chain.append(cause)
         ending = Ending.RAISED
-        if isinstance(error, KeyboardInterrupt) or summary.startswith("RuntimeError: KeyboardInterrupt"):
+        if isinstance(error, KeyboardInterrupt | bdb.BdbQuit) or summary.startswith("RuntimeError: KeyboardInterrupt"):
             ending = Ending.INTERRUPTED
         elif any(map(_is_caused_by_others, chain)):
             ending = Ending.RELEASED

@@ -11,18 +11,16 @@ import json
 import os
 import re
 import signal
-import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import monarch
 from monarch.runtime.addresses import runtime_root
 from monarch.runtime.liveness import ProcessId
+from monarch.runtime.messages import VERSION
 from monarch_kernel.errors import MonarchError
 
-VERSION = f"{monarch.__version__} on Python {sys.version_info.major}.{sys.version_info.minor}"
 _LONGEST_NAME = 60
 _STOP_SECONDS = 10
 
@@ -54,6 +52,14 @@ class Record:
     @property
     def is_attached(self) -> bool:
         return self.client is not None and self.client.is_alive()
+
+
+def require_same_version(name: str, version: str) -> None:
+    if version != VERSION:
+        raise MonarchError(
+            f"{name} was started by version {version}, and this is {VERSION}. "
+            f"Use that version with it, or end it: for a mesh, with `monarch stop {name}`."
+        )
 
 
 def checked_name(name: str) -> str:

@@ -1,10 +1,10 @@
 """Showing output, results and progress: as rich output under a Jupyter kernel, and as text elsewhere."""
 
-import sys
 import textwrap
 from collections.abc import Sequence
 from typing import Any
 
+from monarch.debugger.program import interactive_shell
 from monarch.logs.printer import write
 from monarch.runtime.selector import label_of
 from monarch_kernel.protocol import Bundle, Progress
@@ -12,8 +12,7 @@ from monarch_kernel.protocol import Bundle, Progress
 
 def kernel_shell() -> Any:
     """The shell, if this process is a Jupyter kernel."""
-    ipython = sys.modules.get("IPython")
-    shell = ipython and ipython.get_ipython()
+    shell = interactive_shell()
     return shell if hasattr(shell, "kernel") else None
 
 
@@ -57,3 +56,4 @@ class ProgressLine:
     def clear(self) -> None:
         if self._handle:
             self._handle.update({"text/plain": ""}, raw=True)
+            self._handle = None

@@ -7,13 +7,13 @@ import ast
 import asyncio
 import contextlib
 import functools
+import inspect
 import os
 import signal
 import subprocess
 import sys
 import traceback
 from collections.abc import Callable, Coroutine
-from types import CodeType
 from typing import Any
 
 from IPython.core.compilerop import CachingCompiler
@@ -23,6 +23,8 @@ from traitlets.config import Config
 
 from monarch.logs.capture import flush_streams
 from monarch_kernel.protocol import Bundle
+
+_LAST_VALUE = "__last_value__"
 
 
 class _Compiler(CachingCompiler):
@@ -44,11 +46,13 @@ class RankShell(InteractiveShell):
     """What ended the last cell. It keeps that cell's frames alive."""
     value: Any = None
     display: Bundle | None = None
-    before_statement: Callable[[], None] | None = None
+    before_code: Callable[[], None]
+    after_code: Callable[[], None]
 
     _source = ""
     _keeps_value = False
     _is_formatting = False
+    _is_running = False
 
     def execute(self, source: str, filename: str, keeps_value: bool) -> None:
         """Run a cell, and leave the result in `error`, and `value` or `display`."""
@@ -88,21 +92,42 @@ class RankShell(InteractiveShell):
             self._is_formatting = False
         return (data, metadata) if data else None
 
-    async def run_code(
-        self, code_obj: CodeType, result: ExecutionResult | None = None, *, async_: bool = False
+    async def run_ast_nodes(
+        self,
+        nodelist: list[ast.stmt],
+        cell_name: str,
+        interactivity: str = "",
+        compiler: Any = compile,
+        result: Any = None,
     ) -> bool:
-        """Stop interrupts only what runs below this, or below `_run_in_loop`."""
+        """Run a cell as one piece of code, so that pdb can step from one statement to the next.
+
+        Stop interrupts only what runs below this, or below `_run_in_loop`.
+        """
+        if nodelist and isinstance(last := nodelist[-1], ast.Expr):
+            target = ast.copy_location(ast.Name(_LAST_VALUE, ast.Store()), last)
+            nodelist = [*nodelist[:-1], ast.copy_location(ast.Assign([target], last.value), last)]
+        is_outermost, self._is_running = not self._is_running, True
         try:
-            if self.before_statement:
-                self.before_statement()
-            ran = eval(code_obj, self.user_global_ns, self.user_ns)
-            if async_:
-                await ran
+            with self.compile.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT):
+                code = self.compile(ast.Module(nodelist, []), cell_name, "exec")  # type: ignore[arg-type]
+            self.before_code()
+            try:
+                ran = eval(code, self.user_global_ns, self.user_ns)
+                if code.co_flags & inspect.CO_COROUTINE:
+                    await ran
+            finally:
+                if is_outermost:
+                    self.after_code()
+            if _LAST_VALUE in self.user_ns:
+                sys.displayhook(self.user_ns.pop(_LAST_VALUE))
         except BaseException as error:  # User code: it is the cell's error.
             self._fail(error)
             if result:
                 result.error_in_exec = error
             return True
+        finally:
+            self._is_running = not is_outermost
         return False
 
     def showtraceback(self, exc_tuple: Any = None, *args: Any, **kwargs: Any) -> None:
@@ -175,7 +200,7 @@ def _run_without_loop(cell: Coroutine[Any, Any, ExecutionResult]) -> ExecutionRe
     raise RuntimeError("a cell without `await` was suspended")
 
 
-INTERRUPTIBLE = frozenset({RankShell.run_code.__code__, asyncio.BaseEventLoop.run_until_complete.__code__})
+INTERRUPTIBLE = frozenset({RankShell.run_ast_nodes.__code__, asyncio.BaseEventLoop.run_until_complete.__code__})
 
 shell: RankShell = RankShell.instance(
     config=Config(HistoryManager={"enabled": False}),

@@ -3,9 +3,10 @@
 import os
 from collections.abc import Sequence
 
+from monarch.runtime.messages import VERSION
 from monarch.runtime.shape import Extent, Point
 from monarch_kernel.protocol import MeshInfo, RankStatus
-from monarch_kernel.registry import VERSION, Record
+from monarch_kernel.registry import Record
 from monarch_kernel.session import describe_sizes
 
 

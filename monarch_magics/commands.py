@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from monarch.actor import ProcMesh
+from monarch.actor import ProcMesh, debug_client
+from monarch.debugger import program
 from monarch.runtime.errors import group_ranks
 from monarch.runtime.selector import name_ranks
 from monarch_kernel import registry, screen, session, tables, transfer
@@ -191,6 +192,13 @@ class Commands:
         texts = session.named(options.get("mesh")).peek(code.strip(), ranks=options.get("ranks"))
         for text, ranks in group_ranks(texts.items()).items():
             print(screen.with_label(ranks, text))
+
+    @_command("debug [NAME]", _MESH, most=1)
+    def _debug(self, parsed: Arguments) -> None:
+        if _name(parsed) is None and debug_client().list.call_one().get():
+            program.attendant.prompt_until_done(stays=True)  # The kernel's own actors have stopped.
+        else:
+            _mesh(parsed).debug()
 
     @_command("stacks [NAME]", _MESH, most=1)
     def _stacks(self, parsed: Arguments) -> None:

@@ -59,6 +59,8 @@ class MonarchMagics(Magics):
           %monarch wait | interrupt        Follow | stop a `%%remote --bg` cell.
           %monarch peek EXPR               Evaluate an expression without waiting for the cell.
           %monarch stacks                  Where each rank is.
+          %monarch debug                   One pdb for all ranks: at their breakpoint(), wherever
+                                           a --bg cell is, or post-mortem of the last cell.
 
         SEL is like `2`, `0,2`, `0-3,6`, `0:8:2` or `hosts=1, gpus=(0,2)`.
         `--mesh NAME` aims a command at a mesh other than the current one.

@@ -121,6 +121,13 @@ class Kernel:
                 _take(result, message["msg_type"], message["content"])
         return result
 
+    def answer(self, line):
+        """Wait for the cell to ask for input, and type a line. Returns the prompt."""
+        prompt = self.client.get_stdin_msg(timeout=60)["content"]["prompt"]
+        if line is not None:
+            self.client.input(line)
+        return prompt
+
     def finish(self, result):
         self.read_until(result, lambda result: result.is_idle)
         while (reply := self.client.get_shell_msg(timeout=60))["parent_header"]["msg_id"] != result.message_id:

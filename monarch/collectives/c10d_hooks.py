@@ -14,6 +14,9 @@ from torch.distributed import distributed_c10d as c10d
 _SPARE_BACKEND_TYPES = range(7, 256)
 MOST_SWAPS = len(_SPARE_BACKEND_TYPES)
 
+# A timeout could end a healthy wait, as for a rank at a breakpoint. Failures are found by other means.
+PATIENCE = timedelta(days=20)
+
 _UNUSED_TAG = 0x4D4F4E41
 
 COUNTING = ("c10d._new_process_group_helper", "c10d.ProcessGroup._get_sequence_number_for_group")
@@ -47,8 +50,8 @@ def devices_of(backend: str) -> dict[str, str]:
     return dict(c10d.BackendConfig(c10d.Backend(backend)).get_device_backend_map())
 
 
-def is_default_timeout(backend: str, timeout: timedelta | None) -> bool:
-    return timeout in (None, c10d._get_default_timeout(c10d.Backend(backend)))
+def make_default_timeouts_patient() -> None:
+    c10d._get_default_timeout = lambda backend: PATIENCE
 
 
 def groups_named() -> int:

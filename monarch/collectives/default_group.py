@@ -11,7 +11,7 @@ from typing import Any
 import torch.distributed as dist
 
 from monarch.collectives import c10d_hooks
-from monarch.collectives.world import PATIENCE, World
+from monarch.collectives.world import World
 
 _init, _destroy = dist.init_process_group, dist.destroy_process_group
 
@@ -35,7 +35,7 @@ class DefaultGroup:
         """Create the mesh's group for real. `keys` must differ from that of any earlier call."""
         world = self._world
         store = dist.PrefixStore(keys, world.store) if keys else world.store
-        _init(backend, store=store, rank=world.rank, world_size=world.size, timeout=PATIENCE)
+        _init(backend, store=store, rank=world.rank, world_size=world.size)
         world.adopt_others()
 
     def restore(self) -> None:

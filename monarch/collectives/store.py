@@ -5,6 +5,8 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from monarch.collectives.c10d_hooks import PATIENCE
+
 LOOPBACK = "127.0.0.1"
 _TIMEOUT = timedelta(minutes=5)
 
@@ -24,4 +26,6 @@ def serve() -> dist.TCPStore:
 
 
 def connect(port: int) -> dist.TCPStore:
-    return dist.TCPStore(LOOPBACK, port, timeout=_TIMEOUT)
+    store = dist.TCPStore(LOOPBACK, port, timeout=_TIMEOUT)
+    store.set_timeout(PATIENCE)
+    return store

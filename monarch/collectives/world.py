@@ -5,18 +5,14 @@ import sys
 import threading
 import zlib
 from collections.abc import Callable, Collection, Sequence
-from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
 from monarch.collectives import c10d_hooks
-from monarch.collectives.c10d_hooks import GroupSpec
+from monarch.collectives.c10d_hooks import PATIENCE, GroupSpec
 from monarch.collectives.group import CONNECT_TIMEOUT, Activity, GlooGroup, Group, count_point_to_point
 from monarch.collectives.ledger import Key, Ledger, Op
-
-# Failures are found from the ledgers. A timeout could only end a healthy wait, as for a rank at a breakpoint.
-PATIENCE = timedelta(days=20)
 
 _STALE = (
     "This process group was given up when the mesh recovered from a failure. "
@@ -141,8 +137,7 @@ class World:
         is_member = self.rank in members if members else (rank, size) == (self.rank, self.size)
         if not is_member or not self._is_trackable(backend):
             return self._torch_create(size, rank, members, backend, store, name, **options)
-        timeout = options.pop("timeout", None)
-        timeout = PATIENCE if c10d_hooks.is_default_timeout(backend, timeout) else timeout
+        timeout = options.pop("timeout", None) or PATIENCE
         spec = GroupSpec(name, tuple(members or range(size)), str(backend), timeout, is_default=not members)
         joined = self.groups.get(name) if self.is_replaying else None
         if joined and joined.spec.members == spec.members:

@@ -1,26 +1,54 @@
 """A process's dealings with its host agent, which a script or kernel launches when it first needs one."""
 
 import contextlib
+import functools
+import json
 import os
 import site
 import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 from monarch.hosts import interpreter
 from monarch.logs.listen import Listeners
 from monarch.logs.printer import Printer
 from monarch.runtime import addresses, calls, messages
 from monarch.runtime import future as futures
+from monarch.runtime.dispatch import Dispatcher
 from monarch.runtime.future import Future
 from monarch.runtime.liveness import ProcessId
-from monarch.runtime.messages import Environment
+from monarch.runtime.messages import VERSION, Environment
 from monarch.runtime.node import Node, local_node
 
 STOP_GRACE = 10.0
 _EXIT_GRACE = 3.5
+_OWN_ACTOR_SECONDS = 0.5
+
+
+class Program(NamedTuple):
+    """A script or kernel that has spawned procs of its own."""
+
+    name: str
+    address: str
+    process: ProcessId
+    version: str
+
+
+def program_name() -> str:
+    script = Path(sys.argv[0]).stem if sys.argv else ""
+    return f"{script if script.isidentifier() and script[0] != '_' else 'python'}-{os.getpid()}"
+
+
+def running_programs() -> Iterator[Program]:
+    for path in sorted(addresses.runtime_root().glob("host-*/program.json")):
+        with contextlib.suppress(FileNotFoundError, json.JSONDecodeError):  # It is just ending, or just starting.
+            name, address, process, version = json.loads(path.read_text())
+            if ProcessId(*process).is_alive():
+                yield Program(name, address, ProcessId(*process), version)
 
 
 def current_environment(preload: Iterable[str], overrides: Mapping[str, str] | None = None) -> Environment:
@@ -46,6 +74,8 @@ class HostClient:
         self._stop_at_exit: set[tuple[str, ...]] = set()
         self._agent = addresses.agent_of(node.address)
         self._launching = threading.Lock()
+        if messages.Spawn not in node.handlers:  # A script or kernel can hold actors too, such as the debugger's.
+            node.on_close.append(functools.partial(Dispatcher(node).stop, _OWN_ACTOR_SECONDS))
         node.on_close.append(self._close)
 
     def agent(self) -> str:
@@ -66,6 +96,7 @@ class HostClient:
         listener_id = self._printed[procs] = self.printer.add(count, service)
         if service is None:
             self._stop_at_exit.add(procs)
+            self._announce()
         self.start(procs, environment, listener_id)
         return procs
 
@@ -107,6 +138,11 @@ class HostClient:
             lambda reply_to, reply_id, _: messages.Drain(tuple(procs), reply_to, reply_id),
         )
 
+    def _announce(self) -> None:
+        """Let `monarch debug` find this program. The file goes when the agent does."""
+        if self._agent and self.agent_process and not (path := Path(self._agent).with_name("program.json")).exists():
+            path.write_text(json.dumps(Program(program_name(), self._node.address, ProcessId.of(os.getpid()), VERSION)))
+
     def _launch_agent(self) -> str:
         address = addresses.new_agent()
         arguments = (address, self._node.address, ProcessId.of(os.getpid()))
@@ -123,7 +159,7 @@ class HostClient:
         if launched.returncode:
             raise RuntimeError(f"The host agent could not start; see {log.name}")
         self.agent_process = ProcessId.of(int(launched.stdout))
-        self._node.watch_agent(address, self.agent_process)
+        self._node.watch_process(address, self.agent_process)
         return address
 
     def _close(self) -> None:

@@ -23,7 +23,7 @@ def main(descriptor: int, folder: str, preload: list[str]) -> NoReturn:
     # A collection would touch, and so unshare, every page that holds the imported objects.
     gc.disable()
     proc.prepare_streams()
-    for module in preload:
+    for module in (*preload, proc.DEBUGGER_HOOK):
         importlib.import_module(module)
     gc.freeze()
     server = _Server(Connection(descriptor))

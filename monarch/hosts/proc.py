@@ -3,6 +3,7 @@
 import ctypes
 import faulthandler
 import gc
+import importlib
 import io
 import os
 import signal
@@ -15,6 +16,9 @@ from monarch.runtime import node as nodes
 from monarch.runtime.dispatch import Dispatcher
 from monarch.runtime.memory import libc
 from monarch.runtime.messages import Shutdown
+
+DEBUGGER_HOOK = "monarch.debugger.hook"
+"""By name, as the debugger is built on this package."""
 
 _LINE_BUFFERED = 1
 
@@ -32,6 +36,7 @@ def main(address: str) -> NoReturn:
     prepare_streams()
     _reseed()
     gc.enable()
+    importlib.import_module(DEBUGGER_HOOK).install()
     faulthandler.enable(2, all_threads=False)
     # Not SIG_IGN, which the proc's children would inherit.
     signal.signal(signal.SIGINT, lambda *_: None)

@@ -85,7 +85,8 @@ class HostMesh(MeshView):
         They inherit this process's environment, directory and `sys.path`.
         """
         extent = checked_extent({**self.sizes, **(per_host or {})})
-        preload = [module for module in ("torch", "torch._dynamo") if module in sys.modules]
+        preload: list[str] = [module for module in ("torch", "torch._dynamo") if module in sys.modules]
+        preload += ["monarch.collectives.c10d_hooks"] if preload else []  # Each proc would otherwise load it.
         procs = host_client().start_printed(extent.nelements, current_environment(preload))
         return ProcMesh(Shape.whole(extent), procs, is_owner=True)
 

@@ -9,6 +9,7 @@ from typing import Any, Generic, NoReturn, ParamSpec, Self, TypeVar, cast
 from monarch.runtime import addresses, calls
 from monarch.runtime.actor import Actor, EndpointMethod, Mode, endpoints_of, is_async
 from monarch.runtime.calls import Each, Gather, Target
+from monarch.runtime.context import context
 from monarch.runtime.future import Creation, Future
 from monarch.runtime.messages import Call, Spawn
 from monarch.runtime.node import Node, local_node
@@ -160,8 +161,12 @@ def spawn(
     shape: Shape,
     procs: Sequence[str],
     on_main_thread: bool = False,
+    root: str | None = None,
 ) -> A:
-    """Create an actor on the procs of a shape. One that needs signals can ask for the main thread."""
+    """Create an actor on the procs of a shape. One that needs signals can ask for the main thread.
+
+    `root` is the process whose debugger it reports to: by default, the one that its spawner does.
+    """
     if not (isinstance(actor_class, type) and issubclass(actor_class, Actor)):
         raise ValueError(f"{actor_class!r} cannot be spawned: it must be a subclass of monarch.actor.Actor")
     args, kwargs = arguments
@@ -173,8 +178,10 @@ def spawn(
     mesh = reference(actor_id, actor_class, shape, procs)
     node, receivers = local_node(), [procs[rank] for rank in shape.ranks]
     body = node.pack(_dump_arguments(actor_class.__name__, (actor_class, *args), kwargs), receivers)
-    for position, address in enumerate(receivers):
-        node.send(address, Spawn(actor_id, position, shape.extent.dims, on_main_thread, has_loop, body))
+    root = root or context().actor_instance.root or node.address
+    for position, rank in enumerate(shape.ranks):
+        places = (position, shape.extent.dims, rank, shape.root.dims)
+        node.send(procs[rank], Spawn(actor_id, *places, root, on_main_thread, has_loop, body))
     return mesh
 
 

@@ -1,5 +1,6 @@
 """Who is running, and where the current message was sent."""
 
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -13,15 +14,26 @@ class Instance:
     name: str
     actor_id: str
     rank: Point
+    place: Point
+    """Its place in the whole mesh of procs."""
+    root: str
+    """The address of the script, kernel or coordinator that it works for. Empty for those themselves."""
 
 
 class Context:
-    __slots__ = ("_dims", "_position", "actor_instance")
+    __slots__ = ("_dims", "_position", "actor_instance", "on_exit")
 
     def __init__(self, actor_instance: Instance, position: int, dims: Dims) -> None:
         self.actor_instance = actor_instance
         self._position = position
         self._dims = dims
+        self.on_exit: Callable[[BaseException | None], None] | None = None
+        """For the debugger: is told how the endpoint ended, before its caller is."""
+
+    def exit(self, error: BaseException | None) -> None:
+        tell, self.on_exit = self.on_exit, None
+        if tell:
+            tell(error)
 
     @property
     def message_rank(self) -> Point:
@@ -29,7 +41,8 @@ class Context:
         return Point(self._position, Extent.of(self._dims))
 
 
-_ROOT = Context(Instance("<root>", "<root>", Point(0, Extent([], []))), 0, ())
+_NOWHERE = Point(0, Extent([], []))
+_ROOT = Context(Instance("<root>", "<root>", _NOWHERE, _NOWHERE, ""), 0, ())
 
 current: ContextVar[Context] = ContextVar("monarch_context", default=_ROOT)
 

@@ -32,7 +32,8 @@ class _Runner:
         self._spawn = spawn._replace(body=b"")
         self._arguments: Payload | None = node.unpack(spawn.body)
         rank = Point(spawn.position, Extent.of(spawn.dims))
-        self._identity = Instance(spawn.actor.rpartition("-")[0], spawn.actor, rank)
+        place = Point(spawn.rank, Extent.of(spawn.whole_dims))
+        self._identity = Instance(spawn.actor.rpartition("-")[0], spawn.actor, rank, place, spawn.root)
         self._actor: Any = None
         self._endpoints: dict[str, EndpointMethod[..., Any]] = {}
         self._failure: str | None = None
@@ -63,7 +64,9 @@ class _Runner:
             self._endpoints = endpoints_of(actor_class)
             self._actor = actor_class(*args, **kwargs)
         except BaseException as error:  # User code: every later call reports it.
+            context.current.get().exit(error)
             self._fail(error)
+        context.current.get().exit(None)
         self._arguments = None
         self._constructed.set()
 
@@ -89,10 +92,12 @@ class _Runner:
         return self._endpoints[call.method].method(self._actor, *args, **kwargs)
 
     def _answer(self, call: Call, result: Any) -> None:
+        context.current.get().exit(None)
         if call.reply_to is not None:
             self._reply(call, RETURNED, dump(result))
 
     def _report(self, call: Call, error: BaseException) -> None:
+        context.current.get().exit(error)
         if isinstance(error, Exception) and call.reply_to is not None:
             self._reply(call, RAISED, dump(Raised.of(error)))
         else:
@@ -173,7 +178,7 @@ def _is_being_cancelled() -> bool:
 
 
 class Dispatcher:
-    """The actors of one proc."""
+    """The actors of one process."""
 
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -202,6 +207,9 @@ class Dispatcher:
         return self._main_thread_runner is None or self._main_thread_runner.finished.is_set()
 
     def _spawn(self, spawn: Spawn) -> None:
+        if spawn.actor in self._runners:  # Several processes may each spawn an actor with a well-known id.
+            self._node.unpack(spawn.body)
+            return
         runner = (_AsyncRunner if spawn.is_async else _SyncRunner)(self._node, spawn)
         self._runners[spawn.actor] = runner
         if spawn.on_main_thread:

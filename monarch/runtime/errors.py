@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
+from monarch.runtime.frames import is_runtime
 from monarch.runtime.serialize import Payload, dump
 from monarch.runtime.shape import Point
 
@@ -60,11 +61,7 @@ def summarize(error: BaseException) -> str:
     return next(line for line in lines if not line.startswith(" ")).rstrip()
 
 
-def is_runtime_file(filename: str) -> bool:
-    return filename.startswith(_PACKAGE)
-
-
-def format_exception(error: BaseException, hide: Callable[[str], bool] = is_runtime_file) -> str:
+def format_exception(error: BaseException, hide: Callable[[str], bool] = is_runtime) -> str:
     """A traceback, with its causes, less the frames of the files that `hide` picks."""
     report = traceback.TracebackException.from_exception(error)
     parts = [report]
@@ -80,6 +77,3 @@ def group_ranks(values: Iterable[tuple[int, K]]) -> dict[K, list[int]]:
     for rank, value in values:
         groups.setdefault(value, []).append(rank)
     return groups
-
-
-_PACKAGE = __file__.removesuffix("runtime/errors.py")

@@ -12,6 +12,8 @@ from typing import Any, Generic, Self, TypeVar
 T = TypeVar("T")
 U = TypeVar("U")
 
+_ATTEND_SECONDS = 0.1
+
 
 class Future(Generic[T]):
     """The outcome of a call. Read it with `get()` or `await`, as often as you like.
@@ -63,7 +65,17 @@ class Future(Generic[T]):
             else:
                 waiter.set_result(self._value)
 
+        def attend() -> None:
+            if not waiter.done() and not self._settled:
+                try:
+                    _while_waiting()
+                except KeyboardInterrupt:
+                    waiter.cancel()
+                loop.call_later(_ATTEND_SECONDS, attend)
+
         self.when_done(lambda: call_in_loop(loop, finish))
+        if _is_users_cell():
+            loop.call_later(_ATTEND_SECONDS, attend)
         return waiter
 
     def __await__(self) -> Generator[Any, None, T]:
@@ -94,7 +106,7 @@ class Future(Generic[T]):
         gate = threading.Lock()
         gate.acquire()
         self.when_done(gate.release)
-        if not gate.acquire(timeout=-1 if timeout is None else timeout):
+        if not _acquire(gate, timeout):
             with self._lock:
                 if not self._settled:
                     self._callbacks.remove(gate.release)
@@ -162,11 +174,29 @@ class Creation:
         return self
 
 
-def _warn_if_blocking_a_loop() -> None:
-    if asyncio._get_running_loop() is None:
-        return
-    # A notebook's cells always run inside a loop, where blocking is what the user expects.
+def set_while_waiting(attend: Callable[[], None]) -> None:
+    """Have a cell that waits for a Future call this now and then. The debugger shows its prompt that way."""
+    global _while_waiting
+    _while_waiting = attend
+
+
+_while_waiting: Callable[[], None] = lambda: None  # noqa: E731
+
+
+def _acquire(gate: threading.Lock, timeout: float | None) -> bool:
+    if timeout is not None or not _is_users_cell():
+        return gate.acquire(timeout=-1 if timeout is None else timeout)
+    while not gate.acquire(timeout=_ATTEND_SECONDS):
+        _while_waiting()
+    return True
+
+
+def _is_users_cell() -> bool:
     ipython = sys.modules.get("IPython")
-    if ipython and ipython.get_ipython() and threading.current_thread() is threading.main_thread():
-        return
-    warnings.warn("Future.get() blocks the running event loop; use `await` instead", stacklevel=4)
+    return bool(ipython and threading.current_thread() is threading.main_thread() and ipython.get_ipython())
+
+
+def _warn_if_blocking_a_loop() -> None:
+    # A notebook's cells always run inside a loop, where blocking is what the user expects.
+    if asyncio._get_running_loop() is not None and not _is_users_cell():
+        warnings.warn("Future.get() blocks the running event loop; use `await` instead", stacklevel=4)

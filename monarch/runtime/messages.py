@@ -4,9 +4,14 @@ An address is the path of a process's socket. A `Wire` is a user's value, serial
 """
 
 import pickle
+import sys
 from typing import Any, NamedTuple
 
+from monarch.runtime import __version__
 from monarch.runtime.shape import Dims
+
+VERSION = f"{__version__} on Python {sys.version_info.major}.{sys.version_info.minor}"
+"""Processes understand each other only if this is the same."""
 
 Wire = bytes | tuple[Any, ...]
 
@@ -17,9 +22,14 @@ FAILED = 2  # a sentence on why the actor cannot answer
 
 
 class Spawn(NamedTuple):
+    """`position` is in the view that the actor is spawned on, and `rank` in the whole mesh."""
+
     actor: str
     position: int
     dims: Dims
+    rank: int
+    whole_dims: Dims
+    root: str
     on_main_thread: bool
     is_async: bool
     body: Wire

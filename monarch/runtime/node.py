@@ -45,7 +45,7 @@ class Node:
         self.sinks: dict[int, Sink] = {}
         self.ticking: set[Sink] = set()
         self.segments = bulk.SegmentPool(address)
-        self.on_close: list[Callable[[], None]] = []
+        self.on_close: list[Callable[[], object]] = []
         self.handlers: dict[type, Callable[[Any], object]] = {
             Reply: self._take_reply,
             Ping: lambda ping: self.send(
@@ -55,7 +55,7 @@ class Node:
             Ended: lambda ended: self._proc_ended(*ended),
         }
         self._ids = itertools.count(1)
-        self._agents: dict[str, ProcessId] = {}
+        self._polled: dict[str, ProcessId] = {}
         self._procs: set[str] = set()
         self._routing = threading.RLock()
         self._tick_seconds = tick_seconds
@@ -104,9 +104,15 @@ class Node:
     def reply(self, address: str, reply_id: int, position: int, status: int, payload: Payload) -> None:
         self.send(address, Reply(reply_id, position, status, self.pack(payload, (address,))))
 
-    def watch_agent(self, agent: str, process: ProcessId) -> None:
-        """Notice if an agent dies, since it cannot then report that its procs have."""
-        self._agents[agent] = process
+    def watch(self, proc: str) -> None:
+        """Have sinks told when a proc ends. Sending to it does that too."""
+        with self._routing:
+            if proc not in self._procs:
+                self._may_connect(proc)
+
+    def watch_process(self, address: str, process: ProcessId) -> None:
+        """Notice the end of a process that no agent reports on. If it is an agent, its procs end with it."""
+        self._polled[address] = process
 
     def close(self) -> None:
         for finish in reversed(self.on_close):
@@ -124,7 +130,7 @@ class Node:
         if agent := addresses.agent_of(address):
             self._procs.add(address)
             if agent in self.ended:
-                self._transport.send(self.address, Ended(address, self.ended[agent]))
+                self._transport.send(self.address, Ended(address, "ended with its host agent"))
                 return False
             self._transport.send(agent, Watch(address, self.address))
         return True
@@ -147,11 +153,11 @@ class Node:
         self.segments.trim()
         for sink in list(self.ticking):
             sink.tick()
-        for agent, process in list(self._agents.items()):
+        for agent, process in list(self._polled.items()):
             if not process.is_alive():
-                del self._agents[agent]
+                del self._polled[agent]
                 reason = f"ended with its host agent (pid {process.pid})"
-                self._proc_ended(agent, reason)
+                self._proc_ended(agent, "has ended")
                 for proc in list(self._procs):
                     if addresses.agent_of(proc) == agent:
                         self._proc_ended(proc, reason)

@@ -2,13 +2,15 @@
 
     selector  :=  items  |  dimension {"," dimension}  |  "[" selector "]"  |  "ranks(" selector ")"
     dimension :=  NAME "=" (item | "(" items ")" | "[" items "]")
-    items     :=  item {"," item}
-    item      :=  INT  |  INT "-" INT  |  [INT] ":" [INT] [":" [INT]]
+    items     :=  item  |  run {"," run}
+    item      :=  run  |  [INT] ":" [INT] [":" [INT]]
+    run       :=  INT  |  INT "-" INT
 
 `A-B` includes B, as labels do. `A:B` does not, as in Python.
 """
 
 import re
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NoReturn
@@ -20,6 +22,9 @@ _NUMBER = re.compile(r"[0-9]{1,18}")
 _DIMENSION = re.compile(r"([^\W\d]\w*)\s*=")
 _OPENING = re.compile(r"(?:ranks\s*)?\(|\[", re.IGNORECASE)
 _EXAMPLES = "Selectors look like 2, 0-3,6, 0:8:2 or hosts=1, gpus=(0,2)."
+_MOST_LISTED = 100_000
+
+Indices = int | list[int] | range
 
 
 class SelectorError(ValueError):
@@ -40,6 +45,10 @@ class _Item:
     step: int
     position: int
     is_number: bool = False
+    is_slice: bool = False
+
+    def as_range(self) -> range:
+        return range(self.start, sys.maxsize if self.stop is None else self.stop, self.step)
 
 
 @dataclass(frozen=True)
@@ -59,6 +68,19 @@ class Selector:
         """Whether this is one plain rank, like `2`."""
         first = self.terms[0]
         return first.label is None and len(first.items) == 1 and first.items[0].is_number
+
+    def as_values(self) -> Indices | dict[str, Indices]:
+        """The selector as it stands, for where there is no mesh to resolve it against."""
+        values = {term.label: self._value_of(term) for term in self.terms}
+        return values[None] if None in values else {str(label): value for label, value in values.items()}
+
+    def _value_of(self, term: _Term) -> Indices:
+        first, *others = term.items
+        if not others:
+            return first.start if first.is_number else first.as_range()
+        if sum(len(item.as_range()) for item in term.items) > _MOST_LISTED:
+            raise SelectorError(f"This lists more than {_MOST_LISTED:,} ranks.", self.text, term.position)
+        return [index for item in term.items for index in item.as_range()]
 
     def resolve(self, extent: Extent) -> list[int]:
         """The flat ranks that are selected, in order."""
@@ -159,6 +181,11 @@ class _Parser:
         items = [self._item()]
         while self._skip(","):
             items.append(self._item())
+        for item in items if len(items) > 1 else ():
+            if item.is_slice:
+                raise SelectorError(
+                    "A list cannot hold a slice. Write its ranks as in 0-3,6.", self.text, item.position
+                )
         return tuple(items)
 
     def _item(self) -> _Item:
@@ -169,7 +196,7 @@ class _Parser:
             step = self._number() if self._skip(":") else None
             if step == 0:
                 raise SelectorError("A step cannot be 0.", self.text, start)
-            return _Item(first or 0, stop, step or 1, start)
+            return _Item(first or 0, stop, step or 1, start, is_slice=True)
         if first is None:
             self._fail("Expected a rank")
         # Two dashes begin the next option of a magic's line.

@@ -119,14 +119,15 @@ class Shape:
 
     extent: Extent
     ranks: tuple[int, ...]
+    root: Extent
 
     @classmethod
     def whole(cls, extent: Extent) -> Self:
-        return cls(extent, tuple(range(extent.nelements)))
+        return cls(extent, tuple(range(extent.nelements)), extent)
 
     def take(self, positions: Sequence[int], label: str = "ranks") -> "Shape":
         """A one-dimensional view of the elements at these flat positions."""
-        return Shape(Extent([label], [len(positions)]), tuple(self.ranks[at] for at in positions))
+        return Shape(Extent([label], [len(positions)]), tuple(self.ranks[at] for at in positions), self.root)
 
     def slice(self, indices: Mapping[str, Index]) -> "Shape":
         if unknown := indices.keys() - self.extent.labels:
@@ -137,7 +138,7 @@ class Shape:
             choices.append(_choose(label, size, index))
             if isinstance(index, slice):
                 kept.append((label, len(choices[-1])))
-        return Shape(Extent.of(kept), tuple(self.ranks[at] for at in self.extent.flat_ranks(choices)))
+        return Shape(Extent.of(kept), tuple(self.ranks[at] for at in self.extent.flat_ranks(choices)), self.root)
 
     def split(self, arguments: Mapping[str, Sequence[str] | int]) -> "Shape":
         sizes = {name: size for name, size in arguments.items() if isinstance(size, int)}
@@ -149,12 +150,15 @@ class Shape:
             dims += _divide(label, size, splits[label], sizes) if label in splits else [(label, size)]
         if unused := sizes.keys() - itertools.chain(*splits.values()):
             raise ValueError(f"unused size constraints: {sorted(unused)}")
-        return Shape(Extent.of(dims), self.ranks)
+        return self._relabelled(Extent.of(dims))
 
     def flatten(self, label: str) -> "Shape":
         if self.ranks != tuple(range(self.ranks[0], self.ranks[0] + len(self.ranks))):
             raise ValueError("cannot flatten sparse mesh: its ranks are not consecutive")
-        return Shape(Extent([label], [len(self.ranks)]), self.ranks)
+        return self._relabelled(Extent([label], [len(self.ranks)]))
+
+    def _relabelled(self, extent: Extent) -> "Shape":
+        return Shape(extent, self.ranks, extent if self.extent == self.root else self.root)
 
 
 def _choose(label: str, size: int, index: Index) -> range:

@@ -1,0 +1,21 @@
+"""Reaching a controller. The first process that needs one spawns it, and later spawns are ignored."""
+
+from monarch.debugger.controller import DebugController
+from monarch.hosts.client import host_client
+from monarch.runtime import actor_mesh
+from monarch.runtime.context import context
+from monarch.runtime.node import local_node
+from monarch.runtime.shape import Extent, Shape
+
+
+def controller_at(address: str) -> DebugController:
+    return actor_mesh.spawn("debugger-0", DebugController, ((), {}), Shape.whole(Extent([], [])), [address])
+
+
+def debug_client() -> DebugController:
+    """The debugger of this program's actors, with the endpoints `list`, `wait_pending_session` and `enter`."""
+    host_client()  # It lets this process hold actors.
+    return controller_at(context().actor_instance.root or local_node().address)
+
+
+debug_controller = debug_client

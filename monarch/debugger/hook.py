@@ -1,0 +1,126 @@
+"""What every proc installs, so that each way of setting a breakpoint leads to the one debugger.
+
+Until one is reached, nothing is traced and pdb is not even loaded.
+"""
+
+import importlib.abc
+import importlib.util
+import os
+import sys
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from types import FrameType, ModuleType
+from typing import Any
+
+from monarch.runtime.context import Instance, context
+
+_proc_pid: int | None = None
+_starters: weakref.WeakKeyDictionary[threading.Thread, Instance] = weakref.WeakKeyDictionary()
+_visits: Counter[tuple[str, int]] = Counter()
+
+
+def install() -> None:
+    global _proc_pid
+    _proc_pid = os.getpid()
+    # Through the environment, so that it also holds in children that start a new interpreter.
+    if os.environ.get("PYTHONBREAKPOINT") != "0":
+        os.environ["PYTHONBREAKPOINT"] = f"{__name__}.set_trace"
+    _when_imported("pdb", lambda pdb: setattr(pdb, "set_trace", set_trace))
+    _when_imported("torch.distributed", _prepare_torch)
+    start = threading.Thread.start
+
+    def start_for_actor(thread: threading.Thread) -> None:
+        if actor := running_actor():
+            _starters[thread] = actor
+        start(thread)
+
+    threading.Thread.start = start_for_actor  # type: ignore[method-assign, assignment]
+
+
+def running_actor() -> Instance | None:
+    """The actor that this thread works for. None in a child of the proc, which has no connection of its own."""
+    if os.getpid() != _proc_pid:
+        return None
+    actor = context().actor_instance
+    return actor if actor.root else _starters.get(threading.current_thread())
+
+
+def set_trace(*_: object, header: str | None = None, **__: object) -> None:
+    frame = sys._getframe(1)
+    if actor := _actor_to_stop(frame):
+        from monarch.debugger.session import debugger_for
+
+        debugger_for(actor).stop_soon(frame, header)
+
+
+def _distributed_breakpoint(rank: int = 0, skip: int = 0, timeout_s: float | None = None) -> None:
+    """Stop one rank, while the others wait for it. They wait without limit, so `timeout_s` is not needed."""
+    frame, dist = sys._getframe(1), sys.modules["torch.distributed"]
+    if _visit(frame) <= skip:
+        return
+    actor = running_actor()
+    has_group = actor is not None and dist.is_initialized()
+    is_chosen = actor is None or rank == (dist.get_rank() if has_group else actor.place.rank)
+    if is_chosen and (actor := _actor_to_stop(frame)):
+        from monarch.debugger.session import debugger_for
+
+        debugger_for(actor).stop_now(frame)
+    if has_group:
+        dist.barrier()
+
+
+def _actor_to_stop(frame: FrameType) -> Instance | None:
+    actor = running_actor()
+    if actor is None and _visit(frame, "refused") == 1:
+        where = "a thread that no actor started" if os.getpid() == _proc_pid else "a child of a rank"
+        print(
+            f"The breakpoint on line {frame.f_lineno} of {frame.f_code.co_filename} was skipped: the debugger "
+            f"cannot reach {where}. For a DataLoader's worker, set num_workers=0.",
+            file=sys.stderr,
+        )
+    return actor
+
+
+def _visit(frame: FrameType, kind: str = "") -> int:
+    place = (kind + frame.f_code.co_filename, frame.f_lineno)
+    _visits[place] += 1
+    return _visits[place]
+
+
+def _prepare_torch(dist: Any) -> None:
+    if dist.is_available():
+        from monarch.collectives import c10d_hooks
+
+        dist.breakpoint = _distributed_breakpoint
+        c10d_hooks.make_default_timeouts_patient()
+
+
+def _when_imported(name: str, prepare: Callable[[ModuleType], None]) -> None:
+    if name in sys.modules:
+        prepare(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _Watcher(name, prepare))
+
+
+class _Watcher(importlib.abc.MetaPathFinder):
+    """Prepares one module, just after it has first been imported."""
+
+    def __init__(self, name: str, prepare: Callable[[ModuleType], None]) -> None:
+        self._name, self._prepare = name, prepare
+
+    def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> Any:
+        if fullname != self._name:
+            return None
+        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+        spec: Any = importlib.util.find_spec(fullname)
+        if spec is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_prepare(module: ModuleType) -> None:
+                execute(module)
+                self._prepare(module)
+
+            spec.loader.exec_module = execute_and_prepare
+        return spec

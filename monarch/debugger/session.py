@@ -1,0 +1,298 @@
+"""pdb on a rank, with the controller in place of a terminal. Each thread that stops gets one."""
+
+import bdb
+import contextlib
+import inspect
+import io
+import linecache
+import os
+import pdb
+import queue
+import rlcompleter
+import socket
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Callable
+from types import FrameType, TracebackType
+from typing import Any, NoReturn
+
+import psutil
+
+from monarch.debugger.client import controller_at
+from monarch.debugger.protocol import Complete, Input, Key, Order, Session
+from monarch.runtime import addresses, frames
+from monarch.runtime.context import Context, Instance, context
+from monarch.runtime.errors import summarize
+from monarch.runtime.node import local_node
+from monarch.runtime.port import Port, open_port
+from monarch.runtime.serialize import Payload, dump
+
+_CHECK_SECONDS = 1.0
+_SUSPENDING = inspect.CO_COROUTINE | inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
+
+interrupt_main_thread: Callable[[], NoReturn] | None = None
+"""Set by an actor that runs cells, for which ending a call means what Stop does."""
+
+_local = threading.local()
+_debuggers: weakref.WeakSet["RankDebugger"] = weakref.WeakSet()
+# pdb swaps sys.stdout for the whole process while it runs a statement.
+_running_statement = threading.RLock()
+
+
+class _Aborted(BaseException):
+    """Leaves pdb's loop, which would swallow a KeyboardInterrupt."""
+
+
+def debugger_for(actor: Instance) -> "RankDebugger":
+    """This thread's debugger. It lasts until the current call returns, or else until the thread ends."""
+    if not hasattr(_local, "holder"):
+        _local.holder = _Holder(RankDebugger(actor))
+    debugger: RankDebugger = _local.holder.debugger
+    call = context()
+    if call.actor_instance.root and call not in debugger.calls:
+        debugger.calls.add(call)
+        call.on_exit = lambda error: debugger.leave_call(call, error)
+    return debugger
+
+
+def is_any_stopped() -> bool:
+    return any(debugger.is_stopped for debugger in list(_debuggers))
+
+
+class _Holder:
+    """Only the thread's own storage refers to it, so it goes at once when the thread ends."""
+
+    def __init__(self, debugger: "RankDebugger") -> None:
+        self.debugger = debugger
+        weakref.finalize(self, debugger.close).atexit = False
+
+
+class RankDebugger(pdb.Pdb):
+    def __init__(self, actor: Instance) -> None:
+        self._written = io.StringIO()
+        super().__init__(stdin=self, stdout=self._written, nosigint=True, readrc=False)  # type: ignore[arg-type]
+        self.calls: set[Context] = set()
+        self.is_stopped = False
+        self._pid, self._root = os.getpid(), actor.root
+        self._controller = controller_at(actor.root)
+        self._inbox: queue.SimpleQueue[Payload] = queue.SimpleQueue()
+        inbox: Port[Input] = open_port(self._inbox.put)
+        key, place = Key(local_node().address, threading.get_ident()), actor.place
+        self._session = Session(key, inbox, actor.actor_id, place.rank, dict(place), socket.gethostname())
+        self._asked_at = ("", 0)
+        self._skipped: set[tuple[str, int]] = set()
+        self._was_asked_for = self._has_continued = self._was_aborted = False
+        self.currentbp = 0
+        _debuggers.add(self)
+
+    def stop_soon(self, frame: FrameType, header: str | None = None) -> None:
+        """As `breakpoint()` does: on the next line, or from Python 3.13 on this one."""
+        if not self.is_stopped and (frame.f_code.co_filename, frame.f_lineno) not in self._skipped:
+            if header is not None:
+                self.message(header)
+            self._was_asked_for, self._asked_at = True, (frame.f_code.co_filename, frame.f_lineno)
+            self.set_trace(frame)
+
+    def stop_now(self, frame: FrameType) -> None:
+        """Stop in the middle of a line, even one that is waiting. It carries on from there."""
+        if self.is_stopped or (frame.f_code.co_filename, frame.f_lineno) in self._skipped:
+            return
+        sys.settrace(None)
+        self._was_asked_for, self._asked_at = True, (frame.f_code.co_filename, frame.f_lineno)
+        self.reset()
+        stack = [each for each, _ in traceback.walk_stack(frame)]
+        self.botframe = stack[-1]
+        self.interaction(frame, None)
+        if not self._has_continued or self.breaks:
+            for each in stack:
+                each.f_trace = self.trace_dispatch
+            sys.settrace(self.trace_dispatch)
+
+    def post_mortem(self, error: BaseException) -> None:
+        sys.settrace(None)
+        self._was_asked_for, self._asked_at = True, ("", 0)
+        self._session = self._session._replace(error=summarize(error))
+        self.message(summarize(error))
+        self.reset()
+        with contextlib.suppress(bdb.BdbQuit):
+            self.interaction(None, error.__traceback__)
+        self._session = self._session._replace(error=None)
+
+    def leave_call(self, call: Context, error: BaseException | None) -> None:
+        self.calls.discard(call)
+        if not self.calls:
+            sys.settrace(None)
+        if isinstance(error, Exception) and not isinstance(error, bdb.BdbQuit) and not self._was_aborted:
+            self.post_mortem(error)
+        if not self.calls:
+            del _local.holder
+
+    def close(self) -> None:
+        if os.getpid() == self._pid:
+            _debuggers.discard(self)
+            if not _debuggers:  # All debuggers of a process share one list of breakpoints.
+                bdb.Breakpoint.clearBreakpoints()
+            self._session.inbox.close()
+            self._controller.ended.broadcast(self._session._replace(output=self._take_written()), "finished")
+
+    # What follows is called by pdb.
+
+    def interaction(self, frame: FrameType | None, traceback: Any) -> None:
+        is_wanted = self._was_asked_for or bool(self.currentbp)
+        if not self._was_asked_for and frame:
+            self._asked_at = (frame.f_code.co_filename, frame.f_lineno)
+        self._was_asked_for = self._has_continued = False
+        self.currentbp = 0
+        # An order that came while the rank was stepping was meant for this stop, but not for a breakpoint.
+        orders = [self._inbox.get().load() for _ in range(self._inbox.qsize())]
+        if os.getpid() != self._pid or (Order.CONTINUE in orders and not is_wanted):
+            self.set_continue()
+            self._take_written()
+            return
+        self.is_stopped = True
+        try:
+            super().interaction(frame, traceback)
+        except _Aborted:
+            self._abort()
+        finally:
+            self.is_stopped = False
+        session = self._session._replace(output=self._take_written(), prompt=None)
+        if self._has_continued:
+            self._controller.ended.broadcast(session, "continued")
+        else:
+            self._written.write(session.output)
+
+    def cmdloop(self, intro: Any = None) -> None:
+        try:
+            super().cmdloop(intro)
+        except KeyboardInterrupt:
+            raise _Aborted from None
+
+    def readline(self) -> str:
+        written = self._take_written()
+        prompt = self.prompt if written.endswith(self.prompt) else written.rpartition("\n")[2]
+        frame, line = self.stack[self.curindex]
+        code = frame.f_code
+        self._session = self._session._replace(
+            filename=code.co_filename,
+            lineno=line,
+            function=code.co_name,
+            source=linecache.getline(code.co_filename, line).strip(),
+        )
+        self._controller.stopped.broadcast(self._session._replace(prompt=prompt, output=written.removesuffix(prompt)))
+        while isinstance(received := self._receive(), Complete):
+            received.reply_to.send(self._completions(received.text, frame))
+        if isinstance(received, str):
+            return received + "\n"
+        if received is Order.ABORT:
+            raise _Aborted
+        if received is Order.SKIP:
+            self._skipped.add(self._asked_at)
+        if prompt != self.prompt:  # Only an empty line ends a statement that is half typed.
+            self._inbox.put(dump(received))
+            return "\n"
+        return "continue\n"
+
+    def set_continue(self) -> None:
+        self._has_continued = True
+        super().set_continue()
+
+    def stop_here(self, frame: FrameType) -> bool:
+        return super().stop_here(frame) and _is_visible(frame)
+
+    def user_return(self, frame: FrameType, return_value: Any) -> None:
+        super().user_return(frame, return_value)
+        callers = [each for each, _ in traceback.walk_stack(frame)][1:]
+        if not frame.f_code.co_flags & _SUSPENDING and not any(map(_is_visible, callers)):
+            self.set_continue()  # There is nothing of the user's to step into.
+            self._controller.ended.broadcast(self._session, "finished")
+
+    def get_stack(self, f: FrameType | None, t: TracebackType | None) -> tuple[list[tuple[FrameType, int]], int]:
+        stack, index = super().get_stack(f, t)
+        shown = list(frames.visibility(frame.f_code.co_filename for frame, _ in stack))
+        if not any(shown[: index + 1]):
+            return stack, index
+        visible = [entry for entry, is_shown in zip(stack, shown, strict=True) if is_shown]
+        index = sum(shown[: index + 1]) - 1
+        for filename in {frame.f_code.co_filename for frame, _ in visible}:
+            self._fetch_source(filename)
+        if sys.gettrace() is None:  # After an error or a pause, begin at the user's own line. `d` goes deeper.
+            own = [at for at in range(index + 1) if frames.is_users(visible[at][0].f_code.co_filename)]
+            index = own[-1] if own else index
+        return visible, index
+
+    def default(self, line: str) -> None:
+        with _running_statement:
+            super().default(line)
+
+    def do_clear(self, arg: str) -> Any:
+        """cl(ear) [filename:lineno | bpnumber ...]: clear breakpoints, or all of them."""
+        # pdb would ask for confirmation on the real stdin.
+        return super().do_clear(arg) if arg else self.message(self.clear_all_breaks() or "Deleted all breakpoints")
+
+    def do_run(self, arg: str) -> None:
+        """Not available on a rank."""
+        self.error("This command is not available on a rank. Statements can be typed as they are.")
+
+    do_cl = do_clear
+    do_restart = do_interact = do_run
+
+    def _take_written(self) -> str:
+        written = self._written.getvalue()
+        self._written.seek(0)
+        self._written.truncate()
+        return written
+
+    def _receive(self) -> Input:
+        while True:
+            try:
+                received: Input = self._inbox.get(timeout=_CHECK_SECONDS).load()
+                return received
+            except queue.Empty:
+                if self._has_lost_controller():
+                    print("The program that this debugger reported to has gone. Continuing.", file=sys.stderr)
+                    self.clear_all_breaks()
+                    return Order.SKIP
+
+    def _has_lost_controller(self) -> bool:
+        pid = addresses.client_pid(self._root)
+        return self._root in local_node().ended or (pid is not None and not psutil.pid_exists(pid))
+
+    def _abort(self) -> None:
+        self._was_aborted = True
+        self.forget()
+        self.breaks = {}
+        self.set_continue()
+        self._controller.ended.broadcast(self._session, "finished")
+        if interrupt_main_thread and threading.current_thread() is threading.main_thread():
+            interrupt_main_thread()
+        if self.calls:
+            raise bdb.BdbQuit("the call was ended in the debugger")
+
+    def _fetch_source(self, filename: str) -> None:
+        if not filename.startswith("<") and not linecache.getlines(filename):
+            arrived, reply = threading.Event(), self._controller.source.call_one(filename)
+            reply.when_done(arrived.set)
+            if arrived.wait(_CHECK_SECONDS) and (lines := reply.get()):
+                linecache.cache[filename] = (0, None, list(lines), filename)
+
+    def _completions(self, text: str, frame: FrameType) -> list[str]:
+        local_names = self.curframe_locals if sys.version_info < (3, 13) else frame.f_locals
+        completer = rlcompleter.Completer({**frame.f_globals, **local_names})
+        try:
+            matches = completer.attr_matches(text) if "." in text else completer.global_matches(text)
+        except Exception:  # Reading attributes runs user code. There is then nothing to offer.
+            return []
+        return [match.rstrip("(): ") for match in matches]
+
+
+def _is_visible(frame: FrameType | None) -> bool:
+    while frame and frames.is_standard(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame is not None and not frames.is_hidden(frame.f_code.co_filename) and not _is_entry(frame)
+
+
+def _is_entry(frame: FrameType) -> bool:
+    return frame.f_back is None and frame.f_code.co_filename == "<string>"

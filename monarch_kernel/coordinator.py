@@ -27,7 +27,7 @@ from monarch.runtime.shape import Shape
 from monarch_kernel import registry
 from monarch_kernel.errors import MonarchError
 from monarch_kernel.feed import Feed
-from monarch_kernel.protocol import Event, MeshInfo, MeshSpec, Notice, RankStatus, Report, Request
+from monarch_kernel.protocol import Event, Failure, MeshInfo, MeshSpec, Notice, RankStatus, Report, Request
 
 if TYPE_CHECKING:
     from monarch_kernel.rank import Rank
@@ -48,6 +48,8 @@ class Coordinator(Actor):
             lambda entry: call_in_loop(loop, lambda: self._actors.update([entry.load()]))
         )
         self._unannounced: list[int] = []
+        self._readers = 0
+        self._unread: Failure | None = None
 
     @concurrent_endpoint
     async def start(self, origin: Environment | tuple[str, ...]) -> None:
@@ -108,7 +110,10 @@ class Coordinator(Actor):
         self._admit(front_end, self._crew.all if self._is_working() else ())
         self._crew.require_able(request.ranks)
         work = self._begin(request.ranks, follower, lambda: self._foreman.run(request))
-        return await self._outcome(work) if follower else None
+        if follower:
+            return await self._outcome(work)
+        work.add_done_callback(self._announce_failure)
+        return None
 
     @concurrent_endpoint
     async def follow(self, follower: Port[Event] | None) -> Report:
@@ -159,7 +164,7 @@ class Coordinator(Actor):
         self, front_end: Port[Event], ranks: Sequence[int], environment: Environment, follower: Port[Event]
     ) -> Report:
         self._admit(front_end, ())
-        self._foreman.check_restart(ranks)
+        ranks = self._foreman.plan_restart(ranks)
         if len(ranks) == len(self._crew.all):
             await self._cancel_work()
             self._actors.clear()
@@ -225,17 +230,24 @@ class Coordinator(Actor):
                 self._announce_deaths()
 
         self._announce_deaths()
+        if self._unread:
+            self._notify(f"The last background cell had failed:\n{self._unread.report}")
+            self._unread = None
         self._feed.begin(ranks, follower)
         self._work = asyncio.create_task(with_output())
         return self._work
 
     async def _outcome(self, work: asyncio.Task[Report]) -> Report:
+        self._readers += 1
+        self._unread = None
         try:
             return await asyncio.shield(work)
         except asyncio.CancelledError:
             if not work.cancelled():
                 raise
             raise MonarchError("The cell did not finish: its mesh was restarted or stopped.") from None
+        finally:
+            self._readers -= 1
 
     async def _cancel_work(self) -> None:
         if self._work and self._work.cancel():
@@ -246,6 +258,11 @@ class Coordinator(Actor):
         if not self._foreman.take_death(rank):
             self._unannounced.append(rank)
             asyncio.get_running_loop().call_later(_DEATHS_TOGETHER_SECONDS, self._announce_deaths)
+
+    def _announce_failure(self, work: asyncio.Task[Report]) -> None:
+        if not self._readers and not work.cancelled() and not work.exception() and (failure := work.result().failure):
+            self._unread = failure
+            self._notify(f"The background cell has failed: {failure.summary}\n`%monarch wait` shows the rest.")
 
     def _announce_deaths(self) -> None:
         dead = [rank for rank in self._unannounced if rank in self._crew.dead and rank in self._crew.identities]

@@ -11,7 +11,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from monarch.collectives import store
+from monarch.collectives import ledger, store
 from monarch.collectives.ledger import Ledger
 from monarch.debugger.client import controller_at
 from monarch.hosts.client import host_client
@@ -158,6 +158,14 @@ class Crew:
         """From the ranks that answer in time. One whose native code holds the GIL does not."""
         answers = await answers_within(ranks, self.on(ranks).probe.call_each(), _ANSWER_SECONDS) if ranks else {}
         return {rank: answer.get() for rank, answer in answers.items() if not answer.exception()}
+
+    async def find_doomed(self, finished: Collection[int], after_failure: bool) -> str | None:
+        """Threads and actors may have issued more since a rank finished, so it is asked again before any alarm."""
+        if not ledger.find_doomed(self.ledgers, finished, after_failure):
+            return None
+        probes = await self.probe([rank for rank in finished if rank not in self.dead and rank not in self.stuck])
+        self.ledgers.update({rank: probe.ledger for rank, probe in probes.items()})
+        return ledger.find_doomed(self.ledgers, finished, after_failure)
 
     async def stacks(self, ranks: Sequence[int], probes: dict[int, Probe]) -> dict[int, tuple[Frame, ...]]:
         """From the probes, and through a signal from the ranks that did not answer those."""

@@ -46,11 +46,11 @@ def first_lines(problems: Mapping[int, Problem]) -> list[str]:
     return [labelled(ranks, line) for line, ranks in groups.items()][:_MOST_MESSAGES]
 
 
-def bystanders(problems: Mapping[int, Problem], cell_filename: str) -> list[str]:
+def bystanders(problems: Mapping[int, Problem], cell_filename: str, were_stopped: bool) -> list[str]:
     """Where the ranks were that waited or were interrupted."""
 
     def describe(problem: Problem) -> str:
-        is_waiter = problem.ending is Ending.RELEASED or problem.waited_in
+        is_waiter = not were_stopped and (problem.ending is Ending.RELEASED or problem.waited_in)
         what = f"waited in {problem.waited_in or 'a collective'}" if is_waiter else "KeyboardInterrupt"
         return what + frames.describe_place(problem.place, cell_filename)
 

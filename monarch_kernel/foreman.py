@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from monarch.collectives.repair import replaced_reason
 from monarch.runtime.errors import ActorError, SupervisionError
 from monarch.runtime.messages import Environment
 from monarch.runtime.selector import label_of, name_ranks
@@ -56,17 +55,17 @@ class Foreman:
     def take_death(self, rank: int) -> bool:
         """Returns whether the running cell will report it."""
         self._recovery.note_broken_groups()
-        if self._job and self._job.awaits(rank):
+        if self._job is None:
+            self._recovery.hold_groups()
+        elif self._job.awaits(rank):
             self._job.wake()
             return True
-        self._recovery.hold_groups()
         return False
 
     async def run(self, request: Request) -> Report:
         self._is_interrupted = False
         if self._recovery.is_owed:  # A rank that did not stop may have by now.
-            for note in await self._recovery.run():
-                self._feed.say(note)
+            await self._recover()
         run = next(self._runs)
         filename = f"<remote-{run}-{request.token[:4]}>"
         frames.register_source(filename, request.source)
@@ -74,11 +73,14 @@ class Foreman:
         named = self._crew.ledgers[request.ranks[0]].groups_named
         report = await self._run_cell(cell, request.ranks, request.timeout)
         if request.is_setup and not report.failure:
+            self._setups.pop((request.source, request.ranks), None)  # It moves to the end.
             self._setups[request.source, request.ranks] = _Setup(cell._replace(keeps_value=False), request.ranks, named)
         return report
 
-    def check_restart(self, ranks: Sequence[int]) -> None:
+    def plan_restart(self, ranks: Sequence[int]) -> list[int]:
+        """The ranks to replace. Those from a restart that failed come too: they hold nothing yet."""
         crew = self._crew
+        ranks = sorted({*ranks, *self._recovery.newcomers})
         if crew.is_adopted:
             raise MonarchError(f"Nothing was restarted. {crew.restart_advice()}")
         if others := {*crew.dead, *crew.stuck}.difference(ranks):
@@ -86,28 +88,33 @@ class Foreman:
                 f"Nothing was restarted: the ranks can only rejoin together, and {name_ranks(others)} cannot. "
                 f"{crew.restart_advice(also=ranks)}"
             )
+        return ranks
 
     async def restart(self, ranks: Sequence[int], environment: Environment) -> Report:
         crew = self._crew
         self.suspects = [rank for rank in self.suspects if rank not in ranks]
         is_partial = len(ranks) < len(crew.all)
         self._is_interrupted = False
+        if is_partial:
+            self._recovery.note_broken_groups(newcomers=ranks)
         try:
             await crew.launch(ranks, environment)
         except (ActorError, SupervisionError) as error:
             raise MonarchError(describe_failed_start(error, crew)) from None
-        if is_partial:
-            self._recovery.note_broken_groups(newcomers=ranks)
-            for note in await self._recovery.run():
-                self._feed.say(note)
-        else:
+        if not is_partial:
             self._recovery.reset()
+            return await self._replay_setup(ranks, is_partial)
+        await self._recover()
+        if self._recovery.newcomers:
+            raise MonarchError(f"The new ranks could not join the others. {crew.restart_advice(also=ranks)}")
         report = await self._replay_setup(ranks, is_partial)
-        if is_partial and not crew.dead and not crew.stuck:
-            guarded = await crew.on(crew.all).distrust_shared_with.call(tuple(ranks))
-            if any(guarded.values()):
-                self._feed.say(replaced_reason(ranks).replace("This model", "A model", 1))
+        self._recovery.note_replaced(ranks)
+        await self._recover()
         return report
+
+    async def _recover(self) -> None:
+        for note in await self._recovery.run():
+            self._feed.say(note)
 
     async def _replay_setup(self, ranks: Sequence[int], is_partial: bool) -> Report:
         for setup in self._setups.values():
@@ -130,13 +137,13 @@ class Foreman:
         self.cell_filename = cell.filename
         job = self._job = Job(self._crew, cell, ranks, timeout, self._feed.say, self._feed.progress)
         try:
-            await job.run(is_stopped=self._is_interrupted)
+            await job.run(self._is_interrupted, groups_are_held=self._recovery.must_reconnect)
         finally:
             self._job = None
         if not cell.is_post_mortem:
             self.suspects = job.suspects
-        if job.has_failed:
-            self._recovery.note_failure(ranks)
+        if job.has_failed or job.was_stopped:  # The cell may have caught the interrupt, in the middle of a step.
+            self._recovery.note_failure(ranks, job.is_uneven)
         if job.doom:
             self._recovery.note_broken_groups()
         notes = await self._recovery.run()

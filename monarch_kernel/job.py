@@ -55,7 +55,7 @@ class Job:
         self._stopped_at: float | None = None
         self._last_stop = 0.0
         self._released_at: float | None = None
-        self._has_timed_out = False
+        self._has_timed_out = self._is_diagnosing = False
 
     @property
     def running(self) -> list[int]:
@@ -64,6 +64,16 @@ class Job:
     @property
     def has_failed(self) -> bool:
         return bool(self._problems or self._died or self._lost or self.doom or self._stuck_report)
+
+    @property
+    def was_stopped(self) -> bool:
+        return self._stopped_at is not None
+
+    @property
+    def is_uneven(self) -> bool:
+        """Whether the ranks may have ended the cell at different points, as they do not after a typo."""
+        traces = {problem.trace for problem in self._raised().values()}
+        return len(self._raised()) < len(self.ranks) or len(traces) > 1
 
     @property
     def suspects(self) -> list[int]:
@@ -88,9 +98,15 @@ class Job:
         self._changed_at = time.monotonic()
         self._changed.set()
 
-    async def run(self, is_stopped: bool) -> None:
-        """`is_stopped` passes on a Stop that came before the cell had been sent."""
+    async def run(self, is_stopped: bool, groups_are_held: bool) -> None:
+        """`is_stopped` passes on a Stop that came before the cell had been sent.
+
+        While groups are held, every collective raises, and the ledgers show only an earlier failure.
+        """
+        self._is_diagnosing = not groups_are_held
         crew, loop = self._crew, asyncio.get_running_loop()
+        for rank in self.ranks if crew.last_output else ():
+            crew.last_output.pop(rank, None)
         self._replies = dict(zip(self.ranks, crew.on(self.ranks).execute.call_each(self.cell), strict=True))
         countdown = list(self.ranks)
 
@@ -115,10 +131,10 @@ class Job:
                 break
         if self._stopped_at:
             crew.debugger.set_aborting.broadcast(False)
-        if self.doom is None and not crew.dead:
+        if self._is_diagnosing and self.doom is None and not crew.dead:
             # An operation that was left behind would pair with the next cell's.
             finished = [rank for rank in crew.all if rank not in crew.stuck]
-            self.doom = ledger.find_doomed(crew.ledgers, finished, self.has_failed)
+            self.doom = await crew.find_doomed(finished, self.has_failed)
 
     def report(self, notes: Sequence[str]) -> Report:
         displays: list[tuple[list[int], Bundle]] = []
@@ -159,13 +175,13 @@ class Job:
         now, running = time.monotonic(), self.running
         is_full_round = self._take_probes(running)
         await self._keep_time(running, now)
-        if self.doom is None:
-            self.doom = self._diagnose(running, is_full_round, now)
+        if self.doom is None and self._is_diagnosing:
+            self.doom = await self._diagnose(running, is_full_round, now)
             if self.doom:
                 self._released_at = now
                 self._crew.release(self.doom)
                 self.wake()
-        elif self._released_at and now > self._released_at + _CLOSE_AFTER_RELEASE:
+        elif self.doom and self._released_at and now > self._released_at + _CLOSE_AFTER_RELEASE:
             self._released_at = None
             self._crew.release(self.doom, close=True)
         await self._tell_errors_early(now)
@@ -201,13 +217,13 @@ class Job:
             self._asked.update(zip(due, self._crew.on(due).probe.call_each(), strict=True))
         return len(answered) == len(running)
 
-    def _diagnose(self, running: Sequence[int], is_full_round: bool, now: float) -> str | None:
+    async def _diagnose(self, running: Sequence[int], is_full_round: bool, now: float) -> str | None:
         crew = self._crew
         if self._died:
             return f"{name_ranks(self._died)} {crew.dead[self._died[0]]}"
         # A rank counts as finished only once its last ledger is in.
         finished = {rank for rank in crew.all if rank not in self._replies or rank in self._outcomes}
-        if doom := ledger.find_doomed(crew.ledgers, finished, bool(self._problems)):
+        if doom := await crew.find_doomed(finished, bool(self._problems)):
             return doom
         ledgers = [crew.ledgers[rank] for rank in running]
         if self._problems and any(each.is_blind for each in ledgers):
@@ -281,6 +297,7 @@ class Job:
     def _failure(self, notes: Sequence[str]) -> Failure:
         crew, raised = self._crew, self._raised()
         others = {rank: each for rank, each in sorted(self._problems.items()) if rank not in raised}
+        is_plain_stop = self.was_stopped and not raised and not self._died
         has_cause = bool(raised or self._died or self._stopped_at or self.doom)
         if not has_cause:  # The operation failed by itself, or on groups that an earlier cell broke.
             raised, others = others, {}
@@ -298,11 +315,11 @@ class Job:
         if not causes:
             causes = [self._cause_without_error(bool(others))]
             parts += causes
-        parts += explain.bystanders(others, self.cell.filename)
+        parts += explain.bystanders(others, self.cell.filename, is_plain_stop)
         parts += filter(None, [self._stuck_report, *explain.poisoned(raised, crew), *notes])
         stuck = [rank for rank in self.ranks if rank in crew.stuck]
         ranks = sorted({*self._problems, *died, *self._lost, *stuck}) or list(self.ranks)
-        is_interruption = bool(self._stopped_at) and not (self._has_timed_out or raised or died)
+        is_interruption = is_plain_stop and not self._has_timed_out
         return Failure(causes[0], "\n".join(parts), ranks, is_interruption, bool(self.doom and not raised and not died))
 
     def _cause_without_error(self, some_waited: bool) -> str:

@@ -122,8 +122,8 @@ class Mesh:
             request = Request("", tuple(suspects), addresses.token(), is_post_mortem=True)
             self._conclude(link.follow(lambda follower: self._coordinator.run.call_one(link.port, request, follower)))
         elif has_quit:
-            link.answer(link.debugger.order.call_one(Order.ABORT))
             write(1, (self.interrupt() or "The ranks have been let go.") + "\n")
+            link.answer(link.debugger.order.call_one(Order.ABORT))  # Threads can stop between cells too.
 
     def push(
         self,

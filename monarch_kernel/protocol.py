@@ -96,7 +96,7 @@ class Probe(NamedTuple):
 
     ledger: Ledger
     stack: tuple[Frame, ...]
-    """Outermost first. Empty when no cell is running."""
+    """Outermost first. Empty when the rank is idle."""
     cpu_seconds: float
     gpu_bytes: int | None
     is_at_breakpoint: bool

@@ -12,7 +12,7 @@ import threading
 import time
 import traceback
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch._dynamo  # The first optimizer would otherwise import it in every rank.
@@ -25,7 +25,7 @@ from monarch.collectives.environment import rank_variables
 from monarch.collectives.ledger import Ledger
 from monarch.collectives.repair import Repairs, Survey
 from monarch.collectives.training import Training
-from monarch.collectives.work import CollectiveAbandoned, is_lost_peer
+from monarch.collectives.work import is_caused_by_others
 from monarch.collectives.world import World
 from monarch.debugger import session as debugger
 from monarch.logs.capture import flush_streams
@@ -87,7 +87,8 @@ class Rank(Actor):
             torch=torch,
             dist=dist,
         )
-        self._world = World(rank, self._extent.nelements, store.connect(self._store_port), epoch)
+        scratch = os.path.join(os.path.dirname(local_node().address), f"{self._store_port}-")
+        self._world = World(rank, self._extent.nelements, store.connect(self._store_port), epoch, scratch)
         self._default_group = DefaultGroup(self._world)
         self._training = Training(self._world)
         self._interrupter = Interrupter(self._world.activity)
@@ -147,8 +148,7 @@ class Rank(Actor):
     @endpoint
     def survey(self, period: int) -> Survey:
         self._training.steps.period = period
-        specs = [group.spec for group in self._world.groups.values()]
-        return Survey(specs, self._world.can_reconnect(), *self._training.survey())
+        return self._training.survey()
 
     @endpoint
     def reconnect(self, epoch: int, groups: Sequence[GroupSpec], new_default: str | None, named: int) -> None:
@@ -169,13 +169,13 @@ class Rank(Actor):
         return self._world.ledger()
 
     @endpoint
-    def distrust_shared_with(self, replaced: Collection[int]) -> bool:
+    def distrust_shared_with(self, replaced: Collection[int]) -> list[str]:
         return self._training.distrust_shared_with(replaced)
 
     @control_endpoint
     def probe(self) -> Probe:
         main = threading.main_thread().ident or 0
-        stack = frames.stack_of(sys._current_frames()[main]) if self._interrupter.running is not None else ()
+        stack = frames.stack_of(sys._current_frames()[main])
         cpu_seconds = time.clock_gettime(time.pthread_getcpuclockid(main)) if sys.platform == "linux" else 0.0
         gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
         gpu_bytes = sum(map(torch.cuda.memory_reserved, gpus)) if gpus else None
@@ -217,6 +217,8 @@ class Rank(Actor):
         if shell.error is not None and not cell.is_post_mortem:
             shell.error = None
             gc.collect()  # An exception and its frames refer to each other.
+        for left_by_pdb in ("__return__", "__exception__"):
+            shell.user_ns.pop(left_by_pdb, None)
         guards.sweep()
         stamps.cell, self._training.steps.period = cell.number, cell.period
         self._world.activity.waits.abandoned = None
@@ -231,24 +233,18 @@ class Rank(Actor):
                 debugger.debugger_for(context().actor_instance).post_mortem(shell.error)
 
     def _describe(self, error: BaseException) -> Problem:
-        waits = self._world.activity.waits
-        text, summary = format_exception(error, frames.is_left_out), summarize(error)
-        trace, found, rest = text.rpartition(summary)
-        chain: list[Any] = [error]
-        while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+        chain = [error]
+        while (cause := chain[-1].__cause__ or chain[-1].__context__) is not None and cause not in chain:
             chain.append(cause)
-        ending = Ending.RAISED
+        released = [at for at, each in enumerate(chain) if is_caused_by_others(each)]
+        # The rank's own error comes first if it then waited, as in `finally: dist.barrier()`.
+        if released and chain[released[-1]] is not chain[-1]:
+            error, released = chain[released[-1] + 1], []
+        text, summary = format_exception(error, frames.is_left_out), summarize(error)
+        ending = Ending.RELEASED if released else Ending.RAISED
         if isinstance(error, KeyboardInterrupt | bdb.BdbQuit) or summary.startswith("RuntimeError: KeyboardInterrupt"):
             ending = Ending.INTERRUPTED
-        elif any(map(_is_caused_by_others, chain)):
-            ending = Ending.RELEASED
+        trace, found, rest = text.rpartition(summary)
+        trace, message = (trace, summary + rest) if found else (text + "\n", summary)
         place = frames.users_place(frames.stack_of_error(error))
-        return Problem(
-            ending, trace if found else text + "\n", summary + (rest if found else ""), place, waits.abandoned
-        )
-
-
-def _is_caused_by_others(error: BaseException) -> bool:
-    text = summarize(error)
-    is_aborted = "NCCL" in text and "abort" in text
-    return isinstance(error, RuntimeError) and (CollectiveAbandoned.MARK in text or is_lost_peer(error) or is_aborted)
+        return Problem(ending, trace, message, place, self._world.activity.waits.abandoned)

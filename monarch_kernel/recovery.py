@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Collection, Mapping
 
-from monarch.collectives import ledger, repair
+from monarch.collectives import repair
 from monarch.collectives.c10d_hooks import GroupSpec
 from monarch.collectives.repair import Repairs, Survey
 from monarch.runtime.errors import ActorError, SupervisionError
@@ -29,25 +29,33 @@ class Recovery:
         self.reset()
 
     def reset(self) -> None:
-        self._must_reconnect = False
+        self.must_reconnect = False
         self._failed_on: set[int] = set()
-        self._newcomers: set[int] = set()
+        self._is_uneven = False
+        self.newcomers: set[int] = set()
+        """Replaced ranks that have yet to join the groups."""
+        self._replaced: set[int] = set()
 
     @property
     def is_owed(self) -> bool:
-        return self._must_reconnect or bool(self._failed_on)
+        return self.must_reconnect or bool(self._failed_on or self._replaced)
 
     def next_period(self) -> int:
         self.period += not self.is_owed
         return self.period
 
-    def note_failure(self, ranks: Collection[int]) -> None:
-        """A cell that ran on these ranks has failed."""
+    def note_failure(self, ranks: Collection[int], is_uneven: bool) -> None:
+        """A cell that ran on these ranks has failed, or was stopped."""
+        self._is_uneven |= is_uneven
         self._failed_on.update(ranks)
 
     def note_broken_groups(self, newcomers: Collection[int] = ()) -> None:
-        self._must_reconnect = True
-        self._newcomers.update(newcomers)
+        self.must_reconnect = True
+        self.newcomers.update(newcomers)
+
+    def note_replaced(self, ranks: Collection[int]) -> None:
+        """These ranks have run their setup cells, and so may hold untrained copies of the others' models."""
+        self._replaced.update(ranks)
 
     def hold_groups(self) -> None:
         """Until every rank can take part again, each collective raises, and says why."""
@@ -59,20 +67,20 @@ class Recovery:
         """Returns what the user should be told."""
         crew = self._crew
         ledgers = crew.ledgers.values()
-        self._must_reconnect |= any(each.is_broken or (each.is_blind and self._failed_on) for each in ledgers)
+        self.must_reconnect |= any(each.is_broken or (each.is_blind and self._failed_on) for each in ledgers)
         names_differ = len({each.groups_named for each in ledgers}) > 1
         if crew.dead or crew.stuck:
-            if self._must_reconnect:
+            if self.must_reconnect:
                 self.hold_groups()
             return []
         if self._failed_on:  # A rank that stopped late may have issued more.
-            self._must_reconnect |= bool(ledger.find_doomed(crew.ledgers, crew.all, after_failure=True))
+            self.must_reconnect |= bool(await crew.find_doomed(crew.all, after_failure=True))
         if not self.is_owed and not names_differ:
             return []
         try:
             notes = await self._recover()
         except (ActorError, SupervisionError) as error:
-            self._must_reconnect = True
+            self.must_reconnect = True
             crew.release("the mesh could not recover from a failure; `%monarch restart` starts it afresh", close=True)
             return [f"The process groups could not be recovered. The next cell will try again.\n{error}"]
         self.reset()
@@ -86,14 +94,20 @@ class Recovery:
         if self.is_owed:
             surveys = dict(enumerate((await everyone.survey.call(self.period)).values()))
             in_flight = any(each.unfinished for each in crew.ledgers.values())
-            if not self._must_reconnect and (in_flight or repair.plan(surveys, (), False).reset):
+            if not self.must_reconnect and (
+                in_flight
+                or any(model.is_mid_iteration for survey in surveys.values() for model in survey.models.values())
+            ):
                 await self._settle()
-            if self._must_reconnect:
+            if self.must_reconnect:
                 notes = await self._reconnect(surveys, named)
-            repairs = repair.plan(surveys, self._failed_on, self._must_reconnect)
+            repairs = repair.plan(surveys, self._failed_on, self.must_reconnect, self._is_uneven)
         crew.ledgers = dict(enumerate((await everyone.repair.call(repairs, named)).values()))
-        if problem := ledger.find_doomed(crew.ledgers, crew.all, after_failure=False):
+        if problem := await crew.find_doomed(crew.all, after_failure=False):
             raise SupervisionError(f"The ranks are still out of step: {problem}.")
+        if self._replaced:
+            said = await everyone.distrust_shared_with.call(self._replaced)
+            notes += dict.fromkeys(note for each in said.values() for note in each)
         return notes + repairs.notes
 
     async def _settle(self) -> None:
@@ -101,13 +115,13 @@ class Recovery:
         try:
             await asyncio.wait_for(self._crew.on(self._crew.all).settle.call().as_asyncio(), _SETTLE_SECONDS)
         except (TimeoutError, ActorError):
-            self._must_reconnect = True
+            self.must_reconnect = True
             self._crew.release("operations of a failed cell did not finish", close=True)
 
     async def _reconnect(self, surveys: Mapping[int, Survey], named: int) -> list[str]:
         crew = self._crew
         crew.epoch += 1
-        groups = _groups_to_keep(surveys, self._newcomers)
+        groups = _groups_to_keep(surveys, self.newcomers)
         if all(survey.can_reconnect for survey in surveys.values()):
             await crew.on(crew.all).reconnect.call(crew.epoch, groups, None, named)
             return []

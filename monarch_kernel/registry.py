@@ -70,7 +70,7 @@ def checked_name(name: str) -> str:
 
 def name_from(text: str) -> str:
     """A usable name, with room for a number after it."""
-    return re.sub(r"[^\w.]+", "-", text).strip("-.")[: _LONGEST_NAME - 10] or "mesh"
+    return re.sub(r"[^\w.]+", "-", text).strip("-.")[: _LONGEST_NAME - 10] or "main"
 
 
 def live() -> list[Record]:

@@ -143,7 +143,7 @@ def notebook_path() -> str | None:
 
 
 def _default_name() -> str:
-    return registry.name_from(Path(notebook_path() or "mesh").stem)
+    return registry.name_from(Path(notebook_path() or "main").stem)
 
 
 def _make_current(mesh: Mesh) -> Mesh:

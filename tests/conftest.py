@@ -1,5 +1,4 @@
 import gc
-import os
 import shutil
 import tempfile
 import threading

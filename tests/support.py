@@ -90,7 +90,7 @@ class Result:
     error_name: str = ""
     help: str = ""
     displays: list = field(default_factory=list)
-    updates: list = field(default_factory=list)
+    progress: list = field(default_factory=list)
     is_idle: bool = False
 
     @property
@@ -175,10 +175,10 @@ class Kernel:
 def _take(result, kind, content):
     if kind == "stream":
         setattr(result, content["name"], getattr(result, content["name"]) + content["text"])
+    elif content.get("transient", {}).get("display_id"):
+        result.progress.append(content["data"]["text/plain"])
     elif kind in ("display_data", "execute_result"):
         result.displays.append(content["data"])
-    elif kind == "update_display_data":
-        result.updates.append(content["data"]["text/plain"])
     elif kind == "error":
         result.error, result.error_name = "\n".join(content["traceback"]), content["ename"]
     elif kind == "status":

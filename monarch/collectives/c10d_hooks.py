@@ -122,7 +122,9 @@ def operations_issued(backend: Any) -> int:
     return int(backend._get_sequence_number_for_group())
 
 
-def connect_like(old: dict[str, Any], spec: GroupSpec, rank: int, store: dist.Store, limit: timedelta) -> Any:
+def connect_like(
+    old: dict[str, Any], spec: GroupSpec, rank: int, store: dist.Store, limit: timedelta
+) -> dict[str, Any]:
     """New backends in place of `old`. They meet under the keys that torch's own creation of the group uses."""
     made: dict[str, Any] = {}
     libraries = devices_of(spec.backend)

@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from monarch.collectives import guards, stamps
+from monarch.collectives import guards, model_hooks, stamps
 
 
 def copy_replica(model: torch.nn.Module, *optimizers: Optimizer, source: int) -> None:
@@ -21,6 +21,11 @@ def copy_replica(model: torch.nn.Module, *optimizers: Optimizer, source: int) ->
     if ddp is None:
         raise TypeError("copy_replica needs a DistributedDataParallel model. Restore others from a checkpoint.")
     copy_state([*ddp.parameters(), *ddp.buffers()], optimizers, source, ddp.process_group)
+    scalers = list(find_scalers().values())
+    states = [[scaler.state_dict() for scaler in scalers]]
+    dist.broadcast_object_list(states, source, ddp.process_group)
+    for scaler, state in zip(scalers, states[0], strict=False):
+        model_hooks.load_scaler(scaler, state)
     ddp.zero_grad()
     guards.trust(model, *optimizers)
 
@@ -36,9 +41,6 @@ def copy_state(
         # By class and age, not by cell: a replaced rank may have made its own in another one.
         for age, scheduler in enumerate(schedulers_of(optimizer).values()):
             holders[position, type(scheduler).__name__, age] = scheduler
-    # Its scale decides what the gradients are multiplied by, so it has to agree too.
-    if len(scalers := [each for each in stamps.instances(torch.amp.GradScaler) if each.is_enabled()]) == 1:
-        holders["scaler"] = scalers[0]
     is_source = dist.get_rank() == source
     states: list[Any] = [{name: _on_cpu(each.state_dict()) for name, each in holders.items()} if is_source else None]
     dist.broadcast_object_list(states, source, group)
@@ -49,6 +51,12 @@ def copy_state(
 
 def schedulers_of(optimizer: Optimizer) -> dict[Any, LRScheduler]:
     found = [each for each in stamps.instances(LRScheduler) if getattr(each, "optimizer", None) is optimizer]
+    return stamps.by_name(found, lambda each: type(each).__name__)
+
+
+def find_scalers() -> dict[Any, torch.amp.GradScaler]:
+    """Their scale multiplies the gradients, so it has to agree across ranks too."""
+    found = [each for each in stamps.instances(torch.amp.GradScaler) if each.is_enabled()]
     return stamps.by_name(found, lambda each: type(each).__name__)
 
 

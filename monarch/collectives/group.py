@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from monarch.collectives import c10d_hooks
+from monarch.collectives.board import Board, CollectiveMismatch
 from monarch.collectives.c10d_hooks import GroupSpec
 from monarch.collectives.ledger import ANY_SOURCE, Key, Op
 from monarch.collectives.work import Waits, Work
@@ -83,14 +84,16 @@ class Group:
     _frozen: int | None
     _is_closed: bool
 
-    def __init__(self, spec: GroupSpec, rank: int, handle: dist.ProcessGroup, activity: Activity) -> None:
+    def __init__(
+        self, spec: GroupSpec, rank: int, handle: dist.ProcessGroup, activity: Activity, board: Board | None = None
+    ) -> None:
         self.spec, self.handle = spec, handle
         self.key = Key("collective", spec.name, spec.members)
         self.stale_reason: str | None = None
         self._rank, self._activity = rank, activity
         self._lock = threading.RLock()
         self._swaps = 0
-        self._use(c10d_hooks.backends_of(handle))
+        self._use(c10d_hooks.backends_of(handle), board)
         if isinstance(handle, GlooGroup):
             handle.tracked = self
 
@@ -115,7 +118,16 @@ class Group:
     def collective(self, method: str, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Work:
         self._admit(self.key, name)
         with self._lock:
-            inner = getattr(self._inner, method)(*args, **kwargs)
+            number = self._raw_count() - self._not_collectives + 1
+            try:
+                if self._board:
+                    self._board.post(number, name, args)
+                inner = getattr(self._inner, method)(*args, **kwargs)
+            except Exception as error:
+                self._activity.waits.has_failed |= isinstance(error, CollectiveMismatch)
+                if self._board:
+                    self._board.retract(number)
+                raise
             op = Op(self.key, self._raw_count() - self._not_collectives, name)
             work = self._works[op.number] = Work(self._activity.waits, op, inner, self._forget)
             if not op.number % 256:
@@ -165,20 +177,23 @@ class Group:
         _closed_backends.append((self._inner, self._distinct))
         return self._distinct
 
-    def reconnect(self, store: dist.Store) -> None:
-        backends = c10d_hooks.connect_like(self._backends, self.spec, self._rank, store, CONNECT_TIMEOUT)
+    def connect_again(self, store: dist.Store) -> dict[str, Any]:
+        """New backends, for `switch_to`. It blocks until every member has come, and changes nothing."""
+        return c10d_hooks.connect_like(self._backends, self.spec, self._rank, store, CONNECT_TIMEOUT)
+
+    def switch_to(self, backends: dict[str, Any], board: Board | None) -> None:
         c10d_hooks.set_timeout(backends, self.spec.timeout)
         # Past the last swap, the few operations that bypass a GlooGroup find a closed backend, and raise.
         if self._has_swaps_left():
             self._swaps = c10d_hooks.swap_backends(self.handle, backends, self._swaps)
-        self._use(backends)
+        self._use(backends, board)
 
     def _has_swaps_left(self) -> bool:
         return self._swaps + len(self._distinct) <= c10d_hooks.MOST_SWAPS
 
-    def _use(self, backends: dict[str, Any]) -> None:
+    def _use(self, backends: dict[str, Any], board: Board | None) -> None:
         with self._lock:
-            self._backends = backends
+            self._backends, self._board = backends, board
             self._distinct = list({id(backend): backend for backend in backends.values()}.values())
             self._counted = self._distinct if c10d_hooks.has(*c10d_hooks.COUNTING) else []
             self._inner = c10d_hooks.plain_group(backends, self.handle) if self.can_abandon_waits else self.handle

@@ -13,6 +13,8 @@ from torch.optim import Optimizer
 class OutOfStep(RuntimeError):
     """A model or optimizer may differ between ranks in a way that could not be mended."""
 
+    __module__ = "monarch.replicas"
+
 
 class _Guard:
     def __init__(self) -> None:
@@ -133,6 +135,8 @@ def require_fresh_start(
 def check_before_step(optimizer: Optimizer) -> None:
     if not _guards:
         return
+    if not optimizer.state and not any(group.get("lr") for group in optimizer.param_groups):
+        return  # torch.distributed.checkpoint takes such a step, to create the state that it then loads.
     if refusal := _refusals.get(optimizer):
         refusal.refuse()
     for guard in _fresh_starts.values():

@@ -1,4 +1,4 @@
-"""Every use of the private API of DDP and FSDP2. `tests/collectives/test_hooks.py` pins each."""
+"""Every use of the private API of DDP, FSDP2 and GradScaler. `tests/collectives/test_hooks.py` pins each."""
 
 from typing import Any
 
@@ -46,6 +46,16 @@ def fsdp_parameters(model: Any) -> list[torch.Tensor]:
 def fsdp_unsharded_parameters(model: Any) -> list[torch.Tensor]:
     params = [param for group in _param_groups(model) for param in group.fsdp_params]
     return [param._unsharded_param for param in params if hasattr(param, "_unsharded_param")]
+
+
+def is_scaler_mid_step(scaler: Any) -> bool:
+    return bool(scaler._per_optimizer_states)
+
+
+def load_scaler(scaler: Any, state: dict[str, Any]) -> None:
+    """`load_state_dict` alone leaves it believing that it has unscaled the gradients."""
+    scaler.load_state_dict(state)
+    scaler._per_optimizer_states.clear()
 
 
 def is_mid_iteration(model: Any) -> bool:

@@ -20,6 +20,8 @@ class ModelState(NamedTuple):
     is_mid_iteration: bool
     has_gradients: bool
     syncs_buffers: bool
+    hand_updated_weights: int | None
+    """A checksum, for a DDP model that has no optimizer to count the steps of."""
 
 
 class OptimizerState(NamedTuple):
@@ -49,6 +51,8 @@ class Survey(NamedTuple):
     can_reconnect: bool
     models: dict[Hashable, ModelState]
     optimizers: dict[Hashable, OptimizerState]
+    scalers: dict[Hashable, tuple[dict[str, Any], bool]]
+    """The state of each GradScaler, and whether it is in the middle of a step."""
 
 
 @dataclass
@@ -60,18 +64,21 @@ class Repairs:
     sync_buffers: set[Hashable] = field(default_factory=set)
     copy_from: dict[Hashable, int] = field(default_factory=dict)
     distrust: dict[Hashable, str] = field(default_factory=dict)
+    scalers: dict[Hashable, dict[str, Any]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
     def __bool__(self) -> bool:
-        return bool(self.reset or self.partial_gradients or self.sync_buffers or self.copy_from or self.distrust)
+        return any(vars(self).values())
 
 
-def replaced_reason(ranks: Collection[int]) -> str:
-    return f"This model was in training when {name_ranks(ranks)} was replaced, which lost its part. {_WAYS_OUT}"
+def replaced_reason(ranks: Collection[int], subject: str = "This model") -> str:
+    return f"{subject} was in training when {name_ranks(ranks)} was replaced, which lost its part. {_WAYS_OUT}"
 
 
-def plan(surveys: Mapping[int, Survey], selected: Collection[int], reconnected: bool) -> Repairs:
-    """`selected` are the ranks that ran the cell. The others cannot have missed a step of it."""
+def plan(surveys: Mapping[int, Survey], selected: Collection[int], reconnected: bool, is_uneven: bool) -> Repairs:
+    """`selected` are the ranks that ran the cell: the others cannot have missed a step of it. `is_uneven` says
+    that they did not all end it at the same place.
+    """
     repairs = Repairs()
     for name, models in _across({rank: survey.models for rank, survey in surveys.items()}):
         mid_iteration = any(model.is_mid_iteration for model in models.values())
@@ -82,10 +89,13 @@ def plan(surveys: Mapping[int, Survey], selected: Collection[int], reconnected: 
         ran = [model.has_gradients for rank, model in models.items() if rank in selected]
         if mid_iteration or len(set(ran)) > 1:
             repairs.partial_gradients.add(name)
+        if is_uneven and len({model.hand_updated_weights for rank, model in models.items() if rank in selected}) > 1:
+            _distrust(repairs, name, "its replicas differ, and it has no optimizer to show which is right")
     for name, states in _across({rank: survey.optimizers for rank, survey in surveys.items()}):
         members = next(iter(states.values())).members
         if states.keys() == set(members) and states.keys() <= set(selected):
-            _plan_optimizer(repairs, name, states, reconnected)
+            _plan_optimizer(repairs, name, states, is_uneven)
+    _plan_scalers(repairs, surveys)
     repairs.notes = list(dict.fromkeys(repairs.notes))
     return repairs
 
@@ -95,7 +105,7 @@ def _across(by_rank: Mapping[int, Mapping[Hashable, T]]) -> Iterator[tuple[Hasha
         yield name, {rank: named[name] for rank, named in by_rank.items() if name in named}
 
 
-def _plan_optimizer(repairs: Repairs, name: Hashable, states: dict[int, OptimizerState], reconnected: bool) -> None:
+def _plan_optimizer(repairs: Repairs, name: Hashable, states: dict[int, OptimizerState], is_uneven: bool) -> None:
     first = next(iter(states.values()))
     schedulers = set.intersection(*(set(state.schedules) for state in states.values()))
     progress = {
@@ -104,10 +114,9 @@ def _plan_optimizer(repairs: Repairs, name: Hashable, states: dict[int, Optimize
     # NCCL lets a rank run ahead of its GPU, and so step on the garbage that an aborted collective leaves.
     matched = min(state.collectives for state in states.values())
     whole = [rank for rank, state in states.items() if not state.is_mid_step and state.collectives_at_step <= matched]
-    if len(set(progress.values())) == 1:
-        same_weights = first.kind == "replicated" and len({state.weights for state in states.values()}) == 1
-        if len(whole) == len(states) or same_weights:
-            return
+    same_weights = first.kind == "replicated" and len({state.weights for state in states.values()}) == 1
+    if len(set(progress.values())) == 1 and (len(whole) == len(states) or same_weights):
+        return
     source = max(whole, key=progress.__getitem__, default=None)
     furthest = max((progress[rank] for rank in whole), default=None)
     behind = [rank for rank in states if rank not in whole or progress[rank] != furthest]
@@ -116,16 +125,31 @@ def _plan_optimizer(repairs: Repairs, name: Hashable, states: dict[int, Optimize
     )
     missed = f"{name_ranks(behind)} did not finish {'scheduler' if only_scheduler else 'optimizer'}.step()"
     if first.kind == "local":
-        if reconnected:
+        if is_uneven:
             repairs.notes.append(f"Warning: {missed}. If the ranks hold copies of one model, those now differ.")
     elif (obstacle := _obstacle(states, source, whole, behind)) or source is None:
-        repairs.distrust[name] = f"This model is out of step: {missed}, and {obstacle}. {_WAYS_OUT}"
-        repairs.notes.append(repairs.distrust[name].replace("This model", "A model", 1))
+        if not same_weights:  # As after DDP's join(), which evens them out itself.
+            _distrust(repairs, name, f"{missed}, and {obstacle}")
     else:
         repairs.copy_from[name] = source
         repairs.notes.append(
             f"{missed.capitalize()}, so parameters, optimizer and scheduler state were copied from rank {source}."
         )
+
+
+def _plan_scalers(repairs: Repairs, surveys: Mapping[int, Survey]) -> None:
+    models = {name for survey in surveys.values() for name in survey.models}
+    is_restarting = bool(repairs.partial_gradients or repairs.copy_from)
+    for name, scalers in _across({rank: survey.scalers for rank, survey in surveys.items() if survey.models}):
+        first, *others = scalers.values()
+        if any(each != first for each in others) or (is_restarting and first[1]):
+            repairs.scalers[name] = first[0]  # Any scale is right, so long as all ranks have the same.
+            repairs.partial_gradients |= models
+
+
+def _distrust(repairs: Repairs, name: Hashable, why: str) -> None:
+    repairs.distrust[name] = f"This model is out of step: {why}. {_WAYS_OUT}"
+    repairs.notes.append(f"A model is out of step: {why}. {_WAYS_OUT}")
 
 
 def _obstacle(states: dict[int, OptimizerState], source: int | None, whole: list[int], behind: list[int]) -> str:

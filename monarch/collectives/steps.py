@@ -45,6 +45,7 @@ class StepLog:
         self.ddp_models: weakref.WeakSet[DDP] = weakref.WeakSet()
         self._unwaited_collectives = unwaited_collectives
         self._steps: weakref.WeakKeyDictionary[Optimizer, Steps] = weakref.WeakKeyDictionary()
+        self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         register_optimizer_step_pre_hook(torch.compiler.disable(lambda optimizer, *_: self._before(optimizer)))
         register_optimizer_step_post_hook(torch.compiler.disable(lambda optimizer, *_: self._after(optimizer)))
 
@@ -58,6 +59,9 @@ class StepLog:
                 steps.at_start = list(map(sample, parameters))
                 steps.rates_at_start = repr([group.get("lr") for group in optimizer.param_groups])
         return steps
+
+    def has_ever_stepped(self, optimizer: Optimizer) -> bool:
+        return optimizer in self._stepped
 
     def _before(self, optimizer: Optimizer) -> None:
         guards.check_before_step(optimizer)
@@ -74,6 +78,8 @@ class StepLog:
     def _after(self, optimizer: Optimizer) -> None:
         steps = self.of(optimizer)
         steps.finished = steps.started
+        if steps.finished == 1:
+            self._stepped.add(optimizer)
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:

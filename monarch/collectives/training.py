@@ -14,14 +14,18 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.optim import Optimizer, lr_scheduler
 
 from monarch.collectives import guards, model_hooks, stamps
-from monarch.collectives.copying import copy_state, schedulers_of
-from monarch.collectives.repair import ModelState, OptimizerState, Repairs, replaced_reason
+from monarch.collectives.copying import copy_state, find_scalers, schedulers_of
+from monarch.collectives.repair import ModelState, OptimizerState, Repairs, Survey, replaced_reason
 from monarch.collectives.steps import StepLog, checksum, parameters_of, sample
 from monarch.collectives.world import World
 
 _NO_RESET = (
     "This model was in use when the mesh recovered from a failure, and this version of torch has no way to "
     "reset it. Wrap its module again, in a new DistributedDataParallel or with fully_shard."
+)
+_UNKNOWN_MODEL = (
+    "Warning: a model is in training outside DDP and FSDP. If the ranks hold copies of it, give the replaced ones "
+    "its weights and optimizer state before going on."
 )
 
 
@@ -31,24 +35,35 @@ class Training:
         self.steps = StepLog(self._unwaited_collectives)
         self._watch_ddp_construction()
         composite = (lr_scheduler.SequentialLR, lr_scheduler.ChainedScheduler, lr_scheduler.ReduceLROnPlateau)
-        for kind in (Optimizer, lr_scheduler.LRScheduler, *composite):
+        for kind in (Optimizer, lr_scheduler.LRScheduler, *composite, torch.amp.GradScaler):
             stamps.stamp_instances(kind)
 
-    def survey(self) -> tuple[dict[Hashable, ModelState], dict[Hashable, OptimizerState]]:
+    def survey(self) -> Survey:
         models, optimizers = self._find()
-        states = {name: self._model_state(model) for name, model in models.items()}
+        optimized = [model for each in optimizers.values() for model in _holders(models.values(), each)]
         trusted = {name: each for name, each in optimizers.items() if not guards.is_distrusted(each)}
-        return states, {name: self._optimizer_state(each, models) for name, each in trusted.items()}
+        return Survey(
+            [group.spec for group in self._world.groups.values()],
+            self._world.can_reconnect(),
+            {name: self._model_state(model, model in optimized) for name, model in models.items()},
+            {name: self._optimizer_state(each, models) for name, each in trusted.items()},
+            {name: (each.state_dict(), model_hooks.is_scaler_mid_step(each)) for name, each in find_scalers().items()},
+        )
 
     def repair(self, repairs: Repairs) -> None:
         models, optimizers = self._find()
         for name, model in models.items():
             if name in repairs.reset:
                 self._reset(model)
+            if name in repairs.distrust:
+                guards.distrust(model, repairs.distrust[name])
             if name in repairs.sync_buffers:
                 model.require_forward_param_sync = True
             if name in repairs.reset or name in repairs.partial_gradients:
                 _require_fresh_start(model, name in repairs.partial_gradients)
+        for name, scaler in find_scalers().items() if repairs.scalers else ():
+            if name in repairs.scalers:
+                model_hooks.load_scaler(scaler, repairs.scalers[name])
         for name, source in repairs.copy_from.items():
             if optimizer := optimizers.get(name):
                 holders = _holders(models.values(), optimizer)
@@ -60,17 +75,20 @@ class Training:
                 for subject in (optimizer, *_holders(models.values(), optimizer)):
                     guards.distrust(subject, reason)
 
-    def distrust_shared_with(self, replaced: Collection[int]) -> bool:
-        """Guard what had a part on the replaced ranks. Returns whether there was anything."""
+    def distrust_shared_with(self, replaced: Collection[int]) -> list[str]:
+        """Guard what had a part on the replaced ranks. Returns what the user should be told."""
+        notes = []
         models, optimizers = self._find()
         shared: list[Any] = [model for model in models.values() if not set(_members(model)).isdisjoint(replaced)]
         for optimizer in optimizers.values():
             kind, members = self._classify(optimizer, models.values())
             if kind != "local" and not set(members).isdisjoint(replaced):
                 shared.append(optimizer)
+            elif kind == "local" and self.steps.has_ever_stepped(optimizer):
+                notes = [_UNKNOWN_MODEL]
         for subject in shared:
             guards.distrust(subject, replaced_reason(replaced))
-        return bool(shared)
+        return [replaced_reason(replaced, "A model")] * bool(shared) + notes
 
     def _find(self) -> tuple[dict[Hashable, Any], dict[Hashable, Optimizer]]:
         found = stamps.instances(DDP, FSDPModule, Optimizer)
@@ -111,12 +129,14 @@ class Training:
         )
         return "replicated" if is_plain else "sharded", members
 
-    def _model_state(self, model: Any) -> ModelState:
+    def _model_state(self, model: Any, has_optimizer: bool) -> ModelState:
+        is_hand_updated = isinstance(model, DDP) and not has_optimizer and not guards.is_distrusted(model)
         return ModelState(
             _members(model),
             not model_hooks.can_reset(model) or model_hooks.is_mid_iteration(model),
             any(each.grad is not None for each in _parameters(model)),
             getattr(model, "require_forward_param_sync", True),
+            checksum(map(sample, _replicated(model))) if is_hand_updated else None,
         )
 
     def _optimizer_state(self, optimizer: Optimizer, models: dict[Hashable, Any]) -> OptimizerState:

@@ -21,9 +21,6 @@ from monarch.collectives.ledger import Op
 class CollectiveAbandoned(RuntimeError):
     """A collective, send or receive cannot complete, because of what another rank did."""
 
-    MARK = "was abandoned"
-    """In the message, which is all that is left when the error passes through C++."""
-
 
 class Waits:
     """Everything in this process that is waiting for other ranks."""
@@ -49,7 +46,7 @@ class Waits:
     def check(self, name: str) -> None:
         if self.release_reason is not None:
             self.abandoned = name
-            raise CollectiveAbandoned(f"{name} {CollectiveAbandoned.MARK}: {self.release_reason}")
+            raise CollectiveAbandoned(f"{name} was abandoned: {self.release_reason}")
 
     def sleep(self, op: Op, start: Callable[[Callable[[Any], None]], object], timeout: float | None = None) -> Any:
         """Pass `start` a function that wakes this thread. Returns its argument, or None for a release."""
@@ -100,9 +97,9 @@ class Waits:
     def fail(self, op: Op, error: RuntimeError) -> None:
         self.has_failed = True
         self.check(op.name)
-        if is_lost_peer(error):
+        if _is_lost_peer(error):
             self.abandoned = op.name
-            raise CollectiveAbandoned(f"{op.name} {CollectiveAbandoned.MARK}: {error}") from None
+            raise CollectiveAbandoned(f"{op.name} was abandoned: {error}") from None
         raise error
 
     def _help(self, jobs: "queue.SimpleQueue[Callable[[], None]]") -> None:
@@ -111,7 +108,15 @@ class Waits:
             self._idle_helpers.append(jobs)
 
 
-def is_lost_peer(error: BaseException) -> bool:
+def is_caused_by_others(error: BaseException) -> bool:
+    """An error that passes through C++ comes back as a RuntimeError with the original's name and text."""
+    if not isinstance(error, RuntimeError):
+        return False
+    text = f"{type(error).__name__}: {error}"
+    return "CollectiveAbandoned: " in text or ("NCCL" in text and "abort" in text) or _is_lost_peer(error)
+
+
+def _is_lost_peer(error: BaseException) -> bool:
     text = str(error)
     signs = ("by peer", "Broken pipe", "closed")
     return "caused pair closure" in text or ("gloo" in text and any(sign in text for sign in signs))

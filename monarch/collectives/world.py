@@ -4,31 +4,37 @@ import contextlib
 import sys
 import threading
 import zlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch.distributed as dist
 
 from monarch.collectives import c10d_hooks
+from monarch.collectives.board import Board
 from monarch.collectives.c10d_hooks import PATIENCE, GroupSpec
 from monarch.collectives.group import CONNECT_TIMEOUT, Activity, GlooGroup, Group, count_point_to_point
 from monarch.collectives.ledger import Key, Ledger, Op
+from monarch.collectives.work import CollectiveAbandoned
 
 _STALE = (
     "This process group was given up when the mesh recovered from a failure. "
     "Create it again, and with it the models and device meshes that use it."
 )
+_CHECK_SECONDS = 0.05
 _FUTURE_WAITERS = ("_engine_run_backward", "wait", "wait_all")
 
 
 class World:
-    def __init__(self, rank: int, size: int, store: dist.Store, epoch: int) -> None:
+    def __init__(self, rank: int, size: int, store: dist.Store, epoch: int, scratch: str) -> None:
+        """`scratch` begins the paths of files that the ranks share."""
         self.rank, self.size, self.store = rank, size, store
         self.activity = Activity()
         self.groups: dict[str, Group] = {}
         self.is_replaying = False
         """Set while a replaced rank runs a cell by itself: `new_group` then finds the groups that it has joined."""
-        self._epoch = epoch
+        self._epoch, self._scratch = epoch, scratch
+        self._released_epoch = -1
+        self._connecting_store: dist.Store | None = None
         self._is_blind = not c10d_hooks.has(*c10d_hooks.COUNTING)
         self._closing = threading.Lock()
         self.adopt_others()
@@ -70,10 +76,14 @@ class World:
         with self._closing:
             if epoch < self._epoch:  # It was overtaken by the recovery that it was meant to precede.
                 return False
-            self.activity.waits.release(reason)
-            self.adopt_others()
-            groups = [group for group in self.groups.values() if close or not group.can_abandon_waits]
-            c10d_hooks.close_backends([backend for group in groups for backend in group.open_backends()])
+            self._released_epoch = epoch
+            return self._release(reason, close)
+
+    def _release(self, reason: str, close: bool) -> bool:
+        self.activity.waits.release(reason)
+        self.adopt_others()
+        groups = [group for group in self.groups.values() if close or not group.can_abandon_waits]
+        c10d_hooks.close_backends([backend for group in groups for backend in group.open_backends()])
         return any("nccl" in c10d_hooks.devices_of(group.spec.backend).values() for group in groups)
 
     def can_reconnect(self) -> bool:
@@ -82,13 +92,14 @@ class World:
 
     def reconnect(self, epoch: int, specs: Sequence[GroupSpec]) -> None:
         """Connect these groups afresh, joining those that are new to this rank. All others become stale."""
-        self._epoch = epoch
-        self.release("the groups are being connected again", True, epoch)
+        with self._closing:
+            self._epoch = epoch
+            self._release("the groups are being connected again", close=True)
         mine = [spec for spec in specs if self.rank in spec.members]
         self._give_up(self.groups.keys() - {spec.name for spec in mine})
         for spec in mine:
             if group := self.groups.get(spec.name):
-                group.reconnect(self._meeting_place(spec, 0))
+                self._reconnect(group)
             else:
                 self._connect(spec, 0, dist.PrefixStore("default_pg", self.store), {})
                 if spec.is_default:
@@ -101,6 +112,34 @@ class World:
         """Let operations that every member has issued finish."""
         for _, group in sorted(self.groups.items()):
             dist.barrier(group.handle)
+
+    def _reconnect(self, group: Group) -> None:
+        """On a spare thread, which is left behind if a member dies meanwhile. It would keep its store busy."""
+        store, self._connecting_store = self._connecting_store or self.store.clone(), None  # type: ignore[attr-defined]
+        place, made = self._meeting_place(group.spec, 0), []
+        with self._board(place, group.spec, group.can_abandon_waits) as board:
+            done = self.activity.waits.in_helper(
+                lambda: made.append(group.connect_again(dist.PrefixStore(place, store)))
+            )
+            finished = threading.Event()
+            done.add_done_callback(lambda _: finished.set())
+            while not finished.wait(_CHECK_SECONDS):
+                if self._released_epoch >= self._epoch:
+                    raise CollectiveAbandoned("another rank failed while the groups were being connected again")
+        for error in done.value():
+            raise error
+        group.switch_to(made[0], board)
+        self._connecting_store = store
+
+    @contextlib.contextmanager
+    def _board(self, place: str, spec: GroupSpec, is_wanted: bool) -> Iterator[Board | None]:
+        """Around connecting a group, by the end of which every member has opened its board."""
+        board = Board(self._scratch + place.replace("/", "-"), spec.members, self.rank) if is_wanted else None
+        try:
+            yield board
+        finally:
+            if board:
+                board.unlink()
 
     def _give_up(self, names: Collection[str]) -> None:
         for group in sorted((self.groups.pop(name) for name in names), key=lambda each: each.spec.is_default):
@@ -147,32 +186,33 @@ class World:
 
     def _connect(self, spec: GroupSpec, attempt: int, parent: dist.Store, options: dict[str, Any]) -> Any:
         is_gloo = set(c10d_hooks.devices_of(spec.backend).values()) == {"gloo"}
-        with c10d_hooks.creating_groups_as(GlooGroup if is_gloo else dist.ProcessGroup):
+        place, kind = self._meeting_place(spec, attempt), GlooGroup if is_gloo else dist.ProcessGroup
+        with self._board(place, spec, is_gloo) as board, c10d_hooks.creating_groups_as(kind):
             handle, _ = self._torch_create(
                 len(spec.members),
                 spec.members.index(self.rank),
                 [] if spec.is_default else list(spec.members),
                 dist.Backend(spec.backend),
-                self._meeting_place(spec, attempt),
+                dist.PrefixStore(place, self.store),
                 spec.name,
                 timeout=CONNECT_TIMEOUT if is_gloo else spec.timeout,
                 **options,
             )
         c10d_hooks.set_timeout(c10d_hooks.backends_of(handle), spec.timeout)
         c10d_hooks.complete_registration(handle, spec, dist.PrefixStore(f"{spec.name}/", parent))
-        self.groups[spec.name] = Group(spec, self.rank, handle, self.activity)
+        self.groups[spec.name] = Group(spec, self.rank, handle, self.activity, board)
         return handle
 
-    def _meeting_place(self, spec: GroupSpec, attempt: int) -> dist.Store:
+    def _meeting_place(self, spec: GroupSpec, attempt: int) -> str:
         members = zlib.crc32(repr(spec.members).encode())
-        return dist.PrefixStore(f"groups/{self._epoch}/{spec.name}/{members}/{attempt}", self.store)
+        return f"groups/{self._epoch}/{spec.name}/{members}/{attempt}"
 
     def _meet(self, spec: GroupSpec) -> int:
         """Wait until every member is creating the group: nothing can free a rank from gloo's constructor."""
         key, waits = Key("new_group", spec.name, spec.members), self.activity.waits
         self.activity.admit(key, key.kind)
         op = self.activity.count(key, key.kind)
-        store = self._meeting_place(spec, op.number)
+        store = dist.PrefixStore(self._meeting_place(spec, op.number), self.store)
 
         def decide(verdict: str) -> bytes:
             # The first verdict stands for all, so no member goes in while another turns back.

@@ -103,6 +103,7 @@ class HostClient:
     def stop(self, procs: tuple[str, ...], reason: str, grace: float = STOP_GRACE) -> Future[None]:
         """Done when the procs have gone and their output has been printed."""
         self._stop_at_exit.discard(procs)
+        self._announce()
         for address in procs:
             # Sent from here, so that it follows what this process has already sent them.
             self._node.send(address, messages.Shutdown(grace))
@@ -139,9 +140,15 @@ class HostClient:
         )
 
     def _announce(self) -> None:
-        """Let `monarch debug` find this program. The file goes when the agent does."""
-        if self._agent and self.agent_process and not (path := Path(self._agent).with_name("program.json")).exists():
-            path.write_text(json.dumps(Program(program_name(), self._node.address, ProcessId.of(os.getpid()), VERSION)))
+        """Let `monarch debug` find this program, for as long as it has procs."""
+        if self._agent and self.agent_process:
+            path = Path(self._agent).with_name("program.json")
+            program = Program(program_name(), self._node.address, ProcessId.of(os.getpid()), VERSION)
+            with contextlib.suppress(FileNotFoundError):  # The folder goes with the agent.
+                if self._stop_at_exit:
+                    path.write_text(json.dumps(program))
+                else:
+                    path.unlink()
 
     def _launch_agent(self) -> str:
         address = addresses.new_agent()

@@ -1,16 +1,20 @@
 """Broken collectives are found from what the ranks issued, and never reach the next cell."""
 
+import os
+import signal
+
 import pytest
 
 from monarch.actor import Actor, current_rank, endpoint
 from monarch.collectives import c10d_hooks
-from monarch_kernel import RemoteError, use
+from monarch_kernel import MonarchError, RemoteError, use
+from tests.support import wait_until
 
 OBJECTS = """
 import ctypes, threading, time
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
-x = torch.ones(2)
+x, ops = torch.ones(2), torch.ops._c10d_functional
 pair = dist.new_group([1, 3])
 grid = init_device_mesh("cpu", (2, 2))
 sharded = distribute_tensor(torch.arange(16.0).view(4, 4), grid, [Shard(0), Shard(1)])
@@ -24,7 +28,8 @@ dist.barrier(dist.new_group())
 total.item(), partial.item(), passed.item(), sharded.full_tensor().sum().item()
 """
 RIGHT = [(6, 0, 0, 120), (6, 4, 0, 120), (6, 2, 2, 120), (6, 4, 2, 120)]
-BYPASS = "torch.ops._c10d_functional.wait_tensor(torch.ops._c10d_functional.all_gather_into_tensor_out(x, 4, '0', out=torch.empty(8)))"
+# As compiled code issues it, from C++ and past the group's Python methods.
+BYPASS = "ops.wait_tensor(ops.all_gather_into_tensor_out(x, 4, '0', out=torch.empty(8)))"
 
 
 @pytest.fixture
@@ -92,6 +97,55 @@ def test_one_rank_raises_while_the_others_wait(mesh, collective):
 def test_ranks_that_are_out_of_step_without_any_error(mesh, code, message):
     assert message in fails(mesh, code)
     assert mesh.run(CHECK, out=True).values() == RIGHT
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("dist.all_reduce(torch.ones(1000 if rank else 1))", "all_reduce on 1,000 x torch.float32"),
+        ("dist.all_reduce(x if rank else x.int())", "all_reduce on 2 x torch.int32"),
+        (
+            "model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))\n"
+            "for _ in range(3 + rank): model(x).backward()\ndist.all_reduce(x)",
+            "The ranks are out of step",
+        ),
+        ("try:\n  assert rank, 'the real one'\n  dist.all_reduce(x)\nfinally: dist.barrier()", "the real one"),
+    ],
+)
+def test_unequal_collectives_kill_no_rank_and_hide_no_error(mesh, code, message):
+    assert message in fails(mesh, code)
+    assert mesh.run(CHECK, out=True).values() == RIGHT
+
+
+def test_arguments_that_torch_refuses_leave_no_trace(mesh):
+    fails(mesh, "dist.all_gather_into_tensor(torch.empty(3), x)")
+    assert mesh.run(CHECK, out=True).values() == RIGHT
+
+
+def test_an_idle_ranks_death_leaves_a_cell_on_other_ranks_alone(mesh, tmp_path):
+    step = f"done += os.path.exists('{tmp_path}/go'); dist.all_reduce(done, group=pair)"
+    loop = f"done = torch.zeros(1)\nwhile not done: {step}"
+    mesh.run(f"import os\n{loop}", ranks="1,3", background=True)
+    os.kill(mesh.status()[0].pid, signal.SIGKILL)
+    wait_until(lambda: mesh.status()[0].state.startswith("dead"))
+    (tmp_path / "go").touch()
+    mesh.wait()
+
+
+def test_a_death_while_the_groups_reconnect_blocks_no_survivor(mesh):
+    mesh.run("import os; dist.group.WORLD.tracked.connect_again = lambda _: os._exit(1)", ranks=2)
+    with pytest.raises(MonarchError, match="could not join the others"):
+        mesh.restart(ranks=0)
+    assert mesh.run("x.sum().item()", ranks="1,3", out=True).values() == [2, 2]
+    mesh.restart(ranks=2)
+    assert mesh.run("y = torch.ones(1); dist.all_reduce(y); y.item()", out=True).values() == [4] * 4
+
+
+def test_setup_cells_replay_in_the_order_that_they_last_ran(mesh):
+    for value in (1, 2, 1):
+        mesh.run(f"lr = {value}", setup=True)
+    mesh.restart(ranks=1)
+    assert mesh.pull("lr").values() == [1] * 4
 
 
 def test_a_collective_on_some_ranks_only(mesh):

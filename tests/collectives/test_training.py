@@ -1,10 +1,14 @@
 """Models and optimizers after a failure: right, or refusing to go on."""
 
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from monarch_kernel import RemoteError
 from tests.collectives import chaos
 from tests.collectives.chaos import check
+from tests.support import wait_until
 
 IMPORTS = "from tests.collectives.workload import Trainer, batch, plant, point\nfrom monarch.replicas import *"
 
@@ -143,3 +147,81 @@ def test_where_torch_lacks_a_hook_the_model_refuses(mesh):
     mesh.run("t = Trainer('fsdp'); del torch.distributed.fsdp.FSDPModule.reset_iter_state")
     fail_at(mesh, "backward", 1)
     assert "no way to reset it" in fails(mesh, "t.train(1)")
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_a_cell_may_catch_stop_and_train_on(mesh, kind):
+    mesh.run(f"t = Trainer({kind!r})")
+    for _ in range(2):
+        mesh.run("try: t.train(10**9)\nexcept (KeyboardInterrupt, RuntimeError): pass", timeout=0.1, background=True)
+        with contextlib.suppress(RemoteError):  # It fails if a rank had to be released.
+            mesh.wait()
+        check(mesh, "t")
+
+
+@pytest.mark.parametrize("where", ["unscaled", "stepped"])
+def test_a_grad_scaler_is_brought_back_into_step(mesh, where):
+    mesh.run("""
+t, scaler = Trainer("ddp"), torch.amp.GradScaler("cpu", growth_interval=1)
+def step():
+    t.optimizer.zero_grad()
+    scaler.scale(t.model(batch(rank, 0)).float()).backward()
+    scaler.unscale_(t.optimizer); point("unscaled")
+    scaler.step(t.optimizer); point("stepped")
+    scaler.update()
+""")
+    mesh.run(f"plant('raise', {where!r})", ranks=1)
+    fails(mesh, "step()")
+    assert len(set(mesh.run("step(); scaler.get_scale()", out=True).values())) == 1
+    check(mesh, "t")
+
+
+def test_a_hand_written_update_that_one_rank_misses_is_caught(mesh):
+    mesh.run("model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))")
+    step = "model(torch.ones(2)).backward(); 1 / rank; model.module.weight.data -= model.module.weight.grad"
+    assert "its replicas differ" in fails(mesh, step)
+    assert "OutOfStep" in fails(mesh, "model(torch.ones(2))")
+
+
+def test_a_typo_after_uneven_inputs_under_join_guards_nothing(mesh):
+    mesh.run("t = Trainer('ddp'); t.scheduler.step = lambda: None")
+    assert "out of step" not in fails(mesh, "with t.model.join(): t.train(1 + rank)\ntypo")
+    mesh.run("t.train(1)")
+
+
+def test_distributed_checkpoint_restores_a_replaced_rank_and_saves_in_the_background(mesh, tmp_path):
+    mesh.run(
+        f"""
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+t, folder = Trainer("fsdp"), "{tmp_path}"
+def state(): return dict(zip(["model", "optimizer"], get_state_dict(t.model, t.optimizer)))
+""",
+        setup=True,
+    )
+    mesh.run("t.train(2); saving = dcp.async_save(state(), checkpoint_id=folder)")
+    mesh.run("saving.result();", ranks=0)
+    mesh.run("saving.result();")
+    mesh.restart(ranks=1)
+    mesh.run("""
+loaded = state(); dcp.load(loaded, checkpoint_id=folder)
+set_state_dict(t.model, t.optimizer, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"])
+t.scheduler.last_epoch = 2
+""")
+    check(mesh, "t")
+
+
+def test_a_replaced_rank_is_guarded_even_if_it_was_stuck_in_its_setup(mesh, tmp_path):
+    (tmp_path / "go").touch()
+    wait = f"ctypes.CDLL(None).system(b'touch {tmp_path}/in; until [ -e {tmp_path}/go ]; do sleep 0.05; done')"
+    mesh.run(f"import ctypes; t = Trainer('ddp'); {wait};", setup=True)
+    for name in ("go", "in"):
+        (tmp_path / name).unlink()
+    with ThreadPoolExecutor() as pool:
+        restarting = pool.submit(mesh.restart, ranks=1)
+        wait_until((tmp_path / "in").exists)
+        assert "Rank 1 did not stop" in mesh.interrupt()
+        assert isinstance(restarting.exception(), KeyboardInterrupt)
+    (tmp_path / "go").touch()
+    wait_until(lambda: mesh.status()[1].state == "idle")
+    assert "rank 1 was replaced" in fails(mesh, "t.train(1)")

@@ -120,7 +120,8 @@ def test_several_meshes(mesh):
 
 def test_use_a_proc_mesh(kernel):
     kernel.ok(
-        "from monarch.actor import this_host\nprocs = this_host().spawn_procs({'a': 3})\nlast = procs.slice(a=slice(1, 3))"
+        "from monarch.actor import this_host\nprocs = this_host().spawn_procs({'a': 3})\n"
+        "last = procs.slice(a=slice(1, 3))"
     )
     kernel.ok("%monarch use last")
     result = kernel.ok("%%remote\nimport os\nx = torch.ones(1); dist.all_reduce(x); print(rank, x.item())")

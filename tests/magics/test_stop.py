@@ -53,7 +53,7 @@ def test_stop_frees_the_ranks_however_often_it_is_pressed(mesh, code):
 def test_a_timeout_acts_like_stop(mesh):
     result = mesh.fails("%%remote --timeout 0.2\ndist.barrier() if rank else time.sleep(999)")
     assert "timed out after 0.2 s" in result.error
-    assert "[0] KeyboardInterrupt on line 1" in result.error
+    assert "[0-2] KeyboardInterrupt on line 1" in result.error
     assert_healthy(mesh)
 
 
@@ -66,7 +66,7 @@ def test_a_rank_stuck_in_native_code_is_named_and_later_cells_refuse(mesh, tmp_p
     assert "line 2, in <module>\n    if rank == 1: ctypes" in error
     assert "%monarch restart --ranks 1" in error
     assert "rank 1 did not stop" in mesh.fails("%remote kept").error
-    assert mesh.ok("%remote --ranks 0,2 kept").shown == ["[0,2] 'kept'"]
+    assert mesh.ok("%remote --ranks 0,2 time.sleep(0.2); kept").shown == ["[0,2] 'kept'"]
     (tmp_path / "go").touch()
     wait_until(lambda: "did not stop" not in mesh.ok("%monarch status").stdout)
     assert_healthy(mesh)
@@ -86,12 +86,12 @@ def test_an_error_shows_while_other_ranks_run_and_progress_names_them(mesh, tmp_
     running = mesh.send(
         f"%%remote\n1 / rank\nwhile rank == 2 and not os.path.exists('{tmp_path}/go'): time.sleep(0.01)"
     )
-    mesh.read_until(running, lambda result: "ZeroDivisionError" in result.stderr and result.displays)
-    assert running.shown[0].startswith("Still running on rank 2 (")
+    mesh.read_until(running, lambda result: "ZeroDivisionError" in result.stderr and result.progress)
+    assert running.progress[0].startswith("Still running on rank 2 (")
     (tmp_path / "go").touch()
     result = mesh.finish(running)
     assert result.error == "[0] ZeroDivisionError: division by zero (traceback above)"
-    assert result.updates[-1] == ""
+    assert result.progress[-1] == ""
 
 
 def test_a_background_cell_can_be_inspected_followed_and_interrupted(mesh):
@@ -146,6 +146,15 @@ def test_a_rank_dies_and_is_replaced(mesh, death, signs):
         "[1] (1.0, True)",
         "[2] (2.0, True)",
     ]
+
+
+def test_a_background_failure_is_announced_and_never_lost(mesh):
+    started = mesh.ok("%remote --bg 1 / rank")
+    assert "The background cell has failed: [0] ZeroDivisionError" in wait_until(
+        lambda: started.stderr or mesh.ok("pass").stderr
+    )
+    assert "    1 / rank" in mesh.ok("%remote pass").stderr
+    assert mesh.ok("%remote pass").stderr == ""
 
 
 def test_a_death_while_idle_is_shown_once_and_interrupts_nothing(mesh):

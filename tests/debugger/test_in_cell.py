@@ -1,0 +1,208 @@
+"""The prompt inside a cell, through a real kernel."""
+
+import os
+import signal
+import sys
+
+import pytest
+
+from tests.support import is_alive, wait_until
+
+# From 3.13, breakpoint() stops on its own line, so reaching the next takes a step.
+SETTLE = ["n"] * (sys.version_info >= (3, 13))
+
+STEP = """
+%%remote
+def step(scale):
+    loss = torch.tensor([scale * (rank // 2)])
+    breakpoint()
+    dist.all_reduce(loss)
+    print("sum", loss.item())
+    return loss
+result = step(5)
+done = True
+"""
+ACTOR = """
+from monarch.actor import Actor, debug_client, endpoint, this_host
+class Divider(Actor):
+    @endpoint
+    {}def divide(self, by):
+        breakpoint()
+        return 6 // by
+procs = this_host().spawn_procs({{"hosts": 1, "gpus": 3}})
+dividers = procs.slice(gpus=slice(1, 3)).spawn("dividers", Divider)
+"""
+
+
+@pytest.fixture
+def mesh(kernel):
+    kernel.ok("%monarch start hosts=1 gpus=3 --backend gloo\n%remote import os, threading, time")
+    return kernel
+
+
+def debug(kernel, code, *lines):
+    running = kernel.send(code)
+    for line in lines:
+        kernel.answer(line)
+    return kernel.finish(running)
+
+
+def assert_healthy(mesh):
+    assert mesh.ok("%remote x = torch.ones(1); dist.all_reduce(x); x.item(), __import__('sys').gettrace()").shown == [
+        "[0-2] (3.0, None)"
+    ]
+
+
+def test_commands_go_to_all_ranks_and_equal_replies_merge(mesh):
+    running = mesh.send(STEP)
+    assert mesh.answer("cast ranks(:) p loss") == "monarch_dbg> "
+    for line in [*SETTLE, "w", "ll", "cast ranks(gpus=(0,2), hosts=0) p 'chosen'", "cast ranks(0,) n", "help", "c"]:
+        mesh.answer(line)
+    out = mesh.finish(running).stdout
+    assert out.startswith("MONARCH DEBUGGER")
+    for expected in ["[0-2] stopped in step at", "[0-1] tensor([0])\n[2] tensor([5])", "[0,2] 'chosen'", "[0-2] sum 5"]:
+        assert expected in out
+    assert "-> result = step(5)" in out
+    assert "4  ->\t    dist.all_reduce(loss)" in out
+    assert "cast ranks(0,) n\n                 ^" in out
+    assert ".py" not in out
+    assert_healthy(mesh)
+
+
+def test_a_rank_that_steps_into_a_collective_shows_as_running(mesh):
+    out = debug(mesh, STEP, *SETTLE, "ranks 0", "n", "list", "ranks", "ranks :", "n", "p loss.item()", "c").stdout
+    assert "[0] (running)\n[0] running, from step" in out
+    assert out.count("Commands go to rank 0.") == 2
+    assert "sum 5" in out
+
+
+def test_breakpoints_outlast_continue_but_not_the_cell(mesh):
+    result = debug(mesh, STEP, "b 8", "c", "p result.item()", "!result = 'changed'", "c")
+    assert "[0-2] 5\n" in result.stdout
+    assert mesh.ok("%remote result, done").shown == ["[0-2] ('changed', True)"]
+    assert "Breakpoint 1 at" in debug(mesh, STEP, "b 8", "clear", "c").stdout
+
+
+def test_attach_replays_the_last_output(mesh):
+    running = mesh.send(STEP)
+    mesh.answer("attach 2")
+    assert mesh.answer("p scale * 9") == "[2] (Pdb) "
+    for line in ("detach", "attach 7", "a 2", "detach", "c"):
+        mesh.answer(line)
+    out = mesh.finish(running).stdout
+    assert out.count("\n45\n") == 2
+    assert "Rank 7 has not stopped. These have: 0-2." in out
+
+
+@pytest.mark.skipif(not SETTLE, reason="pdb reads statements of several lines from Python 3.13")
+def test_a_statement_of_several_lines(mesh):
+    assert "[0-2] 0\n      1\n" in debug(mesh, STEP, "for i in range(2):", "    print(i)", "", "c").stdout
+
+
+@pytest.mark.parametrize("how", ["quit", "stop"])
+def test_quit_or_stop_ends_the_cell_on_all_ranks(mesh, how):
+    running = mesh.send("%%remote\nif rank: breakpoint()\ndist.barrier()\ndone = True")
+    mesh.answer("q" if how == "quit" else None)
+    if how == "stop":
+        mesh.interrupt()
+    assert mesh.finish(running).error_name == "KeyboardInterrupt"
+    assert mesh.ok("%remote 'done' in dir()").shown == ["[0-2] False"]
+    assert_healthy(mesh)
+
+
+def test_with_no_input_it_says_where_and_goes_on(mesh):
+    result = mesh.finish(mesh.send("%%remote\nfor i in range(999):\n    breakpoint()\n    x = i\nx", allow_stdin=False))
+    assert "There is no input to debug with" in result.stdout
+    assert "stopped in <module> at <remote-" in result.stdout
+    assert result.shown == ["[0-2] 998"]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "dist.breakpoint(1)",
+        "if rank == 1: __import__('pdb').set_trace()\npass",
+        "def work():\n  if rank == 1: breakpoint()\nt = threading.Thread(target=work); t.start(); t.join()",
+    ],
+)
+def test_other_ways_to_stop(mesh, code):
+    assert "[1] 11\n" in debug(mesh, f"%%remote\n{code}", "p rank * 11", "c").stdout
+    assert_healthy(mesh)
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_breakpoint_in_a_data_loaders_worker_says_why_not(mesh, method):
+    workers = f"num_workers=1, worker_init_fn=breakpoint, multiprocessing_context='{method}'"
+    code = f"torch.utils.data.DataLoader([0], {workers})"
+    result = mesh.ok(f"%remote --ranks 0 len(list({code}))")
+    assert (result.shown, "num_workers=0" in result.stderr) == (["[0] 1"], True)
+
+
+def test_a_pause_trips_no_timeout(mesh):
+    running = mesh.send("%%remote --timeout 1\nif rank: breakpoint()\ndist.barrier()")
+    for line in ("time.sleep(0.6)", "time.sleep(0.6)", "time.sleep(0.6)", "c"):
+        mesh.answer(line)
+    assert mesh.finish(running).status == "ok"
+    days = "[group._get_backend(device).options._timeout.days for group in (dist.group.WORLD, dist.new_group())]"
+    assert mesh.ok(f"%remote {days}").shown == ["[0-2] [20, 20]"]
+
+
+def test_post_mortem_of_the_ranks_that_raised(mesh):
+    assert "There is nothing to debug" in mesh.fails("%monarch debug").error
+    mesh.fails(
+        "%%remote\ndef f(width): return torch.nn.Linear(2, 1)(torch.ones(width))\nf(2 + rank // 2)\ndist.barrier()"
+    )
+    for ending in ("c", "q"):
+        result = debug(mesh, "%monarch debug", "p width", ending)
+        assert (result.status, "[2] post-mortem of RuntimeError" in result.stdout) == ("ok", True)
+        assert result.stdout.endswith("[2] 3\n")
+    assert_healthy(mesh)
+
+
+def test_a_background_cell_is_paused_where_it_is(mesh):
+    mesh.ok("%%remote --bg\ngo = False\nwhile rank and not go:\n    time.sleep(0.01)\ndist.barrier()\nrank + 0.5")
+    wait_until(lambda: "[0] in barrier" in mesh.ok("%monarch stacks").stdout)
+    out = debug(mesh, "%monarch debug", "go = True", "c").stdout
+    assert "[0] stopped in <module>" in out
+    assert "-> dist.barrier()" in out
+    assert mesh.ok("%monarch wait").shown == ["[0] 0.5", "[1] 1.5", "[2] 2.5"]
+
+
+def test_a_background_cell_waits_at_its_breakpoint(mesh):
+    mesh.ok("%remote --bg breakpoint()")
+    wait_until(lambda: mesh.ok("%monarch status").stdout.count("at a breakpoint") == 3)
+    assert "The cell was stopped." in debug(mesh, "%monarch debug", "q").stdout
+    assert_healthy(mesh)
+
+
+def test_a_rank_that_dies_while_attached_returns_the_prompt(mesh):
+    mesh.ok("%remote --ranks 1 --out pid os.getpid()")
+    pid, running = mesh.value("pid"), mesh.send(STEP)
+    mesh.answer("attach 1")
+    mesh.answer(None)
+    os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: not is_alive(pid))
+    mesh.client.input("p 1")
+    assert mesh.answer("c") == "monarch_dbg> "
+    result = mesh.finish(running)
+    assert "(was killed by SIGKILL)" in result.stdout
+    assert "restart --ranks 1" in result.error
+
+
+@pytest.mark.parametrize(
+    ("kind", "call"), [("", "dividers.divide.call({}).get()"), ("async ", "await dividers.divide.call({})")]
+)
+def test_actors_from_a_local_cell(kernel, kind, call):
+    kernel.ok(ACTOR.format(kind))
+    try:
+        result = debug(kernel, call.format(0), "ll", "c", "cast dividers ranks(gpus=2) p by", "c")
+        assert "[dividers 1-2] stopped in divide" in result.stdout
+        assert "        return 6 // by" in result.stdout
+        assert "[dividers 1-2] post-mortem of ZeroDivisionError" in result.stdout
+        assert ("[2] 0\n" in result.stdout, result.error_name) == (True, "ActorError")
+        assert debug(kernel, call.format(1), "q").status == "error"
+        entered = "f = dividers.divide.call(2); d = debug_client(); d.wait_pending_session.call_one().get()\n"
+        result = debug(kernel, entered + "d.enter.call_one().get(); print(f.get().values())", "c")
+        assert result.stdout.endswith("[3, 3]\n")
+    finally:
+        kernel.ok("procs.stop().get()")

@@ -14,6 +14,7 @@ from tests.support import lines_of
 NOTEBOOKS = Path(__file__).parent.parent / "notebooks"
 TRAINING = NOTEBOOKS / "01_train_across_cells.ipynb"
 FAILURES = NOTEBOOKS / "02_when_ranks_fail.ipynb"
+DEBUGGING = NOTEBOOKS / "03_find_a_nan.ipynb"
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -97,6 +98,41 @@ def test_each_failure_is_explained_and_the_mesh_goes_on(tmp_path):
             assert phrase in text_of(cells[name]), name
     for rank in range(4):
         assert lines_of(text_of(cells["ring"]), rank) == [f"received from rank {(rank - 1) % 4}"]
+
+
+def test_with_no_input_the_debugging_notebook_runs_through_and_mends_the_nan(tmp_path):
+    cells = executed_cells(DEBUGGING, tmp_path)
+    assert [name for name, cell in cells.items() if has_failed(cell)] == ["assert"]
+    assert "[0-3] stopped in stop_at_nan" in text_of(cells["breakpoint"])
+    assert "[2] post-mortem of AssertionError" in text_of(cells["post-mortem"])
+    before, after = (re.findall(r"loss (\S+)", text_of(cells[name])) for name in ("symptom", "fix"))
+    assert before[-1] == "nan"
+    assert float(after[-1]) < 0.2 * float(after[0])
+
+
+def test_typing_what_the_debugging_notebook_says_finds_the_nan(kernel):
+    printed, to_type = {}, []
+    for cell in nbformat.read(DEBUGGING, as_version=4).cells:
+        if cell.cell_type == "markdown":
+            to_type = re.findall(r"^\| `(.+?)` \|", cell.source, re.MULTILINE)
+            continue
+        running = kernel.send(cell.source)
+        while to_type:
+            assert kernel.answer(to_type.pop(0)) == "monarch_dbg> "
+        result = kernel.finish(running)
+        assert result.status == ("error" if cell.id == "assert" else "ok"), result.error
+        printed[cell.id] = result.stdout
+
+    stuck_sensor = r"\[2\] tensor\(\[[\d.]+, 0\.0000, [\d.]+\]"
+    findings = [
+        r"\[0-3\] 12\n",
+        r"\[1\] 0\.\d+\n\[2\] nan\n\[3\] 0\.\d+\n",
+        r"\[0-1,3\] \[False, False, False\]\n\[2\] \[False, True, False\]\n",
+        rf"Commands go to rank 2\.\n{stuck_sensor}",
+        r"\[2\] tensor\(\[0\.5000, 0\.5000, 0\.5000, 0\.5000\]",
+    ]
+    assert re.search(".*".join(findings), printed["breakpoint"], re.DOTALL), printed["breakpoint"]
+    assert re.search(rf"-> train\(check\).*{stuck_sensor}", printed["post-mortem"], re.DOTALL), printed["post-mortem"]
 
 
 def test_the_runner_prints_output_and_stops_at_an_unexpected_error(tmp_path):

@@ -7,7 +7,7 @@ from typing import Literal
 
 OURS_NAME = "Monarch Notebook"
 
-# One round of one subject, by row key, in seconds or bytes. Work the subject cannot do is absent.
+# One round of one subject, by row key, in the row's unit. Work the subject cannot do is absent.
 Figures = dict[str, float]
 
 
@@ -25,8 +25,9 @@ class Role(Enum):
 class Row:
     key: str
     work: str
-    target: float  # the least acceptable ratio of the best peer's figure to ours
-    unit: Literal["seconds", "bytes"] = "seconds"
+    target: float | None = None  # the least acceptable ratio of the best peer's figure to ours
+    unit: Literal["seconds", "bytes", "fraction"] = "seconds"
+    goal: float | None = None  # what our figure must stay under, where there is no peer to compare with
 
 
 @dataclass(frozen=True)

@@ -15,14 +15,22 @@ def bullets(items: list[str]) -> str:
 
 def render(section: Section, rounds: RoundsBySubject) -> str:
     compared = any(subject.role is Role.PEER for subject in section.subjects)
+    has_goals = any(row.goal is not None for row in section.rows)
     header = ["Work", *(subject.name for subject in section.subjects)]
     if compared:
         header += ["Best peer / ours", "Target", "Met"]
+    elif has_goals:
+        header += ["Goal", "Met"]
     body = []
     for row in section.rows:
         medians = {name: _median(row, figures) for name, figures in rounds.items()}
         cells = [row.work, *(_quantity(row, medians[subject.name]) for subject in section.subjects)]
-        body.append(cells + _verdict(section, row, medians) if compared else cells)
+        ours, peer = (_best(section, medians, role) for role in (Role.OURS, Role.PEER))
+        if compared:
+            cells += _against_peer(row, ours, peer)
+        elif has_goals:
+            cells += _against_goal(row, ours)
+        body.append(cells)
     return "\n\n".join([f"## {section.title}", _table(header, body), bullets(section.notes)])
 
 
@@ -31,12 +39,21 @@ def _median(row: Row, rounds: list[Figures]) -> float | None:
     return median(values) if values else None
 
 
-def _verdict(section: Section, row: Row, medians: Mapping[str, float | None]) -> list[str]:
-    def best(role: Role) -> float | None:
-        figures = (medians[subject.name] for subject in section.subjects if subject.role is role)
-        return min((figure for figure in figures if figure is not None), default=None)
+def _best(section: Section, medians: Mapping[str, float | None], role: Role) -> float | None:
+    figures = (medians[subject.name] for subject in section.subjects if subject.role is role)
+    return min((figure for figure in figures if figure is not None), default=None)
 
-    ours, peer, target = best(Role.OURS), best(Role.PEER), f"{row.target:g}x"
+
+def _against_goal(row: Row, ours: float | None) -> list[str]:
+    if row.goal is None or ours is None:
+        return ["-", "-"]
+    return [f"under {_quantity(row, row.goal)}", "yes" if ours < row.goal else "NO"]
+
+
+def _against_peer(row: Row, ours: float | None, peer: float | None) -> list[str]:
+    if row.target is None:
+        return ["-", *_against_goal(row, ours)]
+    target = f"{row.target:g}x"
     if ours is None or peer is None:
         return ["-", target, "-"]
     ratio = peer / ours
@@ -49,6 +66,8 @@ def _quantity(row: Row, value: float | None) -> str:
         return "-"
     if row.unit == "bytes":
         return f"{value / 2**20:.0f} MB"
+    if row.unit == "fraction":
+        return f"{value:.1%}"
     if value >= 1:
         return f"{value:.2f} s"
     if value >= 0.1:

@@ -3,12 +3,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 PEERS_INSTALLED := .venv-peers/.installed
+NODE_INSTALLED := labextension/node_modules/.package-lock.json
+BUNDLES := labextension/bundle monarch_kernel/live/bundle
 NOTEBOOK := notebooks/01_train_across_cells.ipynb
 # Named on pip's command line, so that pip does not fetch a newer torch before it meets the pin.
 TORCH := $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
 
 .DEFAULT_GOAL := help
-.PHONY: help setup demo lab test lint bench clean
+.PHONY: help setup demo lab test lint bench labextension labextension-check clean
 
 help:
 	@echo "make demo    Train a small language model on 4 ranks, printing each notebook cell's output"
@@ -18,6 +20,10 @@ help:
 	@echo "make bench   Time Monarch Notebook beside its peers, which it installs in .venv-peers"
 	@echo "make setup   Only install into .venv, which the targets above do when they need to"
 	@echo "make clean   Remove both environments, builds and caches"
+	@echo
+	@echo "With Node 20.19 or newer, after a change to labextension/:"
+	@echo "make labextension        Build the bundles of the JupyterLab panel and the log widget"
+	@echo "make labextension-check  Check its formatting and types, and that the committed bundles are current"
 	@echo
 	@echo "PYTHON=python3.12 chooses the Python (3.11 or newer) for a new environment."
 	@echo "ARGS='...' passes options to lab, test and bench."
@@ -41,13 +47,26 @@ lint: $(INSTALLED)
 bench: $(INSTALLED) $(PEERS_INSTALLED)
 	$(BIN)/python -m benchmarks.run --peers .venv-peers/bin/python $(ARGS)
 
+labextension: $(NODE_INSTALLED) | $(INSTALLED)
+	PATH="$(CURDIR)/$(BIN):$$PATH" npm --prefix labextension run build
+
+labextension-check: labextension
+	npm --prefix labextension run lint
+	@! git status --porcelain --untracked-files=all $(BUNDLES) | grep . || { \
+		echo "The committed bundles are not current. They have now been built: commit these files."; \
+		exit 1; } >&2
+
 clean:
+	rm -rf labextension/lib labextension/node_modules
 	rm -rf .venv .venv-peers dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
 	find . -name __pycache__ -type d -prune -exec rm -rf {} +
 
 $(INSTALLED): pyproject.toml | .venv/bin/pip
 	$(BIN)/python -m pip install $(TORCH) --editable '.[dev,lab]'
 	@touch $@
+
+$(NODE_INSTALLED): labextension/package-lock.json
+	npm --prefix labextension ci --ignore-scripts
 
 $(PEERS_INSTALLED): benchmarks/peers.txt pyproject.toml | .venv-peers/bin/pip
 	.venv-peers/bin/python -m pip install $(TORCH)

@@ -19,15 +19,16 @@ ranks [SEL]                     Show or set the focus. `ranks :` is every rank.
 CMD                             Run a pdb command on the focus: n, s, p EXPR, w, ll, b 12, u, d, !STATEMENT
 attach (a) [ACTOR] RANK         Talk to one rank's pdb alone, until `detach`.
 continue (c)                    Resume every rank, keeping the breakpoints that you set.
-quit (q)                        In a terminal, leave the ranks paused. In a cell, end the cell.
+quit (q, exit)                  In a terminal, leave the ranks paused. In a cell, end the cell.
 help (h)                        Show this.
 
-SEL is like 2, 0-3,6, 0:8:2, : or hosts=1, gpus=(0,2). pdb's own a, c, h, l and q need attach or cast."""
+SEL is like 2, 0-3,6, 0:8:2, : or hosts=1, gpus=(0,2). pdb's own a, c, h and l need attach or cast."""
 
 _SHORT = {"a": "attach", "c": "continue", "h": "help", "l": "list", "q": "quit"}
 KEYWORDS = ("attach", "cast", "continue", "help", "list", "quit", "ranks")
 
 _KEYWORD = re.compile(rf"\s*((?i:{'|'.join(KEYWORDS)})|[{''.join(_SHORT)}])(?![\w.])\s*")
+_QUIT = re.compile(r"\s*(q|(?i:quit|exit)(\(\))?)\s*")
 _RANKS = re.compile(r"ranks\s*\(", re.IGNORECASE)
 _ACTOR = re.compile(r"([\w.-]+)\s+(?=\S)")
 _RANK = re.compile(r"([0-9]{1,9})\s*")
@@ -83,11 +84,16 @@ class Quit(DebugCommand):
     pass
 
 
-_BARE = {"list": ListCommand(), "help": Help(), "continue": Continue(), "quit": Quit(), "ranks": Focus(None)}
+_BARE = {"list": ListCommand(), "help": Help(), "continue": Continue(), "ranks": Focus(None)}
 
 
 def is_command(line: str) -> bool:
     return _KEYWORD.match(line) is not None
+
+
+def is_quit(line: str) -> bool:
+    """In any spelling that pdb knows, since pdb itself would end the user's call."""
+    return _QUIT.fullmatch(line) is not None
 
 
 def describe_error(error: SelectorError) -> str:
@@ -95,6 +101,8 @@ def describe_error(error: SelectorError) -> str:
 
 
 def parse(line: str) -> DebugCommand:
+    if is_quit(line):
+        return Quit()
     line = line.rstrip()
     keyword = _KEYWORD.match(line)
     if keyword is None:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from monarch.debugger import commands, describe
-from monarch.debugger.commands import Attach, Cast, Continue, Focus, Help, Quit, Ranks
+from monarch.debugger.commands import Attach, Cast, Continue, Focus, Help, Ranks
 from monarch.debugger.controller import DebugController
 from monarch.debugger.protocol import Complete, Order, Reply, Session
 from monarch.runtime.port import Port, open_port
@@ -127,9 +127,13 @@ class Console:
 
     def _handle(self, line: str, before_reply: Callable[[], None]) -> bool | None:
         """Returns None to go on, or else whether the user has quit."""
-        if self.attached and line.strip().lower() == "detach":
+        if self._is_mid_statement():
+            self._tell(self._targets(), line, before_reply)
+        elif commands.is_quit(line):
+            return True
+        elif self.attached and line.strip().lower() == "detach":
             self.attached = None
-        elif self.attached or self.prompt() != PROMPT:
+        elif self.attached:
             self._tell(self._targets(), line, before_reply)
         elif line.strip().lower() == "detach":
             self._say("No rank is attached.")
@@ -145,8 +149,6 @@ class Console:
 
     def _obey(self, command: commands.DebugCommand, before_reply: Callable[[], None]) -> bool | None:
         match command:
-            case Quit():
-                return True
             case Continue():
                 self._controller.order.call_one(Order.CONTINUE).get()
                 return False
@@ -164,14 +166,14 @@ class Console:
                         f"Attached to rank {rank}. `detach` leaves it paused.\n{describe.outcome(Reply(session))}"
                     )
                 else:
-                    self._say(f"Rank {rank} has not stopped. {self._describe_stopped()}")
+                    self._say(self._describe_absence(f"Rank {rank} has not stopped."))
             case commands.ListCommand():
                 self._say(describe.listing(self.sessions))
         return None
 
     def _tell(self, sessions: Sequence[Session], line: str, before_reply: Callable[[], None]) -> None:
         if not sessions:
-            self._say(f"No such rank has stopped. {self._describe_stopped()}")
+            self._say(self._describe_absence("No such rank has stopped."))
             return
         patience = _ATTACHED_PATIENCE if self.attached else _PATIENCE
         replies = self._controller.tell.call_one([session.key for session in sessions], line, patience).get()
@@ -209,17 +211,19 @@ class Console:
     def _stopped(self) -> list[Session]:
         return [session for session in self.sessions if session.is_stopped]
 
-    def _describe_stopped(self) -> str:
+    def _describe_absence(self, headline: str) -> str:
         ranks = {session.rank for session in self._stopped()}
-        return f"These have: {label_of(ranks)}." if ranks else "None has."
+        return f"{headline} These have: {label_of(ranks)}." if ranks else "No rank has stopped."
 
     def prompt(self) -> str:
-        prompts = {session.prompt for session in self._targets()}
         if self.attached:
-            return f"[{self.attached.rank}] {next(iter(prompts), None) or '(running) '}"
-        # From Python 3.13, pdb reads statements of several lines.
-        is_mid_statement = len(prompts) == 1 and str(next(iter(prompts))).startswith("...")
-        return "...".ljust(len(PROMPT)) if is_mid_statement else PROMPT
+            return f"[{self.attached.rank}] {next((each.prompt for each in self._targets()), None) or '(running) '}"
+        return "...".ljust(len(PROMPT)) if self._is_mid_statement() else PROMPT
+
+    def _is_mid_statement(self) -> bool:
+        """From Python 3.13, pdb reads statements of several lines."""
+        prompts = {session.prompt for session in self._targets()}
+        return len(prompts) == 1 and str(prompts.pop()).startswith("...")
 
     def _say(self, text: str) -> None:
         if text:

@@ -11,7 +11,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable
-from types import FrameType, ModuleType
+from types import FrameType, ModuleType, TracebackType
 from typing import Any
 
 from monarch.runtime.context import Instance, context
@@ -27,7 +27,9 @@ def install() -> None:
     # Through the environment, so that it also holds in children that start a new interpreter.
     if os.environ.get("PYTHONBREAKPOINT") != "0":
         os.environ["PYTHONBREAKPOINT"] = f"{__name__}.set_trace"
-    _when_imported("pdb", lambda pdb: setattr(pdb, "set_trace", set_trace))
+    _when_imported("pdb", lambda pdb: vars(pdb).update(set_trace=set_trace, post_mortem=post_mortem))
+    for name in ("IPython.core.debugger", "ipdb"):
+        _when_imported(name, lambda module: setattr(module, "set_trace", set_trace))
     _when_imported("torch.distributed", _prepare_torch)
     start = threading.Thread.start
 
@@ -53,6 +55,18 @@ def set_trace(*_: object, header: str | None = None, **__: object) -> None:
         from monarch.debugger.session import debugger_for
 
         debugger_for(actor).stop_soon(frame, header)
+
+
+def post_mortem(t: TracebackType | BaseException | None = None) -> None:
+    """Takes what `pdb.post_mortem` does."""
+    subject = t if t is not None else sys.exception()
+    traceback = subject.__traceback__ if isinstance(subject, BaseException) else subject
+    if traceback is None:
+        raise ValueError("A valid traceback must be passed if no exception is being handled")
+    if actor := _actor_to_stop(sys._getframe(1)):
+        from monarch.debugger.session import debugger_for
+
+        debugger_for(actor).post_mortem(subject if isinstance(subject, BaseException) else sys.exception(), traceback)
 
 
 def _distributed_breakpoint(rank: int = 0, skip: int = 0, timeout_s: float | None = None) -> None:

@@ -110,14 +110,17 @@ class RankDebugger(pdb.Pdb):
                 each.f_trace = self.trace_dispatch
             sys.settrace(self.trace_dispatch)
 
-    def post_mortem(self, error: BaseException) -> None:
+    def post_mortem(self, error: BaseException | None, traceback: TracebackType | None = None) -> None:
+        if self.is_stopped:
+            return
         sys.settrace(None)
         self._was_asked_for, self._asked_at = True, ("", 0)
-        self._session = self._session._replace(error=summarize(error))
-        self.message(summarize(error))
+        summary = "an error" if error is None else summarize(error)
+        self._session = self._session._replace(error=summary)
+        self.message(summary)
         self.reset()
         with contextlib.suppress(bdb.BdbQuit):
-            self.interaction(None, error.__traceback__)
+            self.interaction(None, traceback or getattr(error, "__traceback__", None))
         self._session = self._session._replace(error=None)
 
     def leave_call(self, call: Context, error: BaseException | None) -> None:
@@ -237,7 +240,8 @@ class RankDebugger(pdb.Pdb):
         self.error("This command is not available on a rank. Statements can be typed as they are.")
 
     do_cl = do_clear
-    do_restart = do_interact = do_run
+    # `debug` starts a plain pdb, which would swallow Stop.
+    do_restart = do_interact = do_debug = do_run
 
     def _take_written(self) -> str:
         written = self._written.getvalue()

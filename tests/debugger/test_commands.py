@@ -18,6 +18,7 @@ from monarch.runtime.selector import SelectorError
         ("HELP", Help()),
         ("c", Continue()),
         ("quit\r", Quit()),
+        (" Exit() ", Quit()),
         ("ranks", Focus(None)),
         ("ranks 0-1,3", Focus([0, 1, 3])),
         ("cast ranks(1,2) n", Cast(ranks=[1, 2], command="n")),

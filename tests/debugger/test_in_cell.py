@@ -99,13 +99,15 @@ def test_a_statement_of_several_lines(mesh):
     assert "[0-2] 0\n      1\n" in debug(mesh, STEP, "for i in range(2):", "    print(i)", "", "c").stdout
 
 
-@pytest.mark.parametrize("how", ["quit", "stop"])
-def test_quit_or_stop_ends_the_cell_on_all_ranks(mesh, how):
+@pytest.mark.parametrize("lines", [["q"], [None], ["attach 1", "exit()"], ["debug abs(1)", "exit"]], ids=str)
+def test_quit_or_stop_ends_the_cell_on_all_ranks(mesh, lines):
     running = mesh.send("%%remote\nif rank: breakpoint()\ndist.barrier()\ndone = True")
-    mesh.answer("q" if how == "quit" else None)
-    if how == "stop":
+    for line in lines:
+        mesh.answer(line)
+    if lines == [None]:
         mesh.interrupt()
-    assert mesh.finish(running).error_name == "KeyboardInterrupt"
+    result = mesh.finish(running)
+    assert (result.error_name, "did not stop" in result.error) == ("KeyboardInterrupt", False)
     assert mesh.ok("%remote 'done' in dir()").shown == ["[0-2] False"]
     assert_healthy(mesh)
 
@@ -122,6 +124,8 @@ def test_with_no_input_it_says_where_and_goes_on(mesh):
     [
         "dist.breakpoint(1)",
         "if rank == 1: __import__('pdb').set_trace()\npass",
+        "from IPython.core.debugger import set_trace\nif rank == 1: set_trace()\npass",
+        "try: 1 / (rank - 1)\nexcept ZeroDivisionError: __import__('pdb').post_mortem()",
         "def work():\n  if rank == 1: breakpoint()\nt = threading.Thread(target=work); t.start(); t.join()",
     ],
 )

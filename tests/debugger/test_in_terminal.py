@@ -74,7 +74,7 @@ def test_a_script_waits_through_a_quit_and_a_dead_terminal(script):
         pty.send("\r")
         pty.expect_exact("[0-1] 0\r\n[2] 1")
         enter(pty, "cast ranks(1) !loss_of_step = 41", "")
-        enter(pty, "q", "The ranks stay paused")
+        enter(pty, "exit", "The ranks stay paused")
     with terminal(MONARCH, "debug", "train") as pty:
         enter(pty, "attach 0", "Attached to rank 0")
         pty.kill(signal.SIGKILL)

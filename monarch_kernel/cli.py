@@ -19,7 +19,7 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except (MonarchError, PermissionError) as error:
+        except (MonarchError, OSError) as error:
             raise click.ClickException(str(error)) from None
 
 

@@ -15,13 +15,15 @@ from monarch.runtime.frames import hide, is_hidden, is_users, visibility
 from monarch_kernel.protocol import Frame
 
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+# `torch.compiler.disable` wraps our collectives and hooks in a function of this file.
+_WRAPPER = os.path.join("torch", "_dynamo", "eval_frame.py")
 
 hide(os.path.dirname(__file__), os.path.dirname(IPython.__file__))
 
 
 def is_left_out(filename: str) -> bool:
     """From a traceback. The event loop is there only because we run a cell's `await` in one."""
-    return is_hidden(filename) or filename in (asyncio.base_events.__file__, asyncio.events.__file__)
+    return is_hidden(filename) or filename.endswith((asyncio.base_events.__file__, asyncio.events.__file__, _WRAPPER))
 
 
 def register_source(filename: str, source: str) -> None:
@@ -30,7 +32,7 @@ def register_source(filename: str, source: str) -> None:
 
 def visible(places: Iterable[tuple[str, int, str]]) -> tuple[Frame, ...]:
     """Frames from (file, line, function), outermost first. What ours call, such as a queue, is left out too."""
-    stack = list(places)
+    stack = [place for place in places if not place[0].endswith(_WRAPPER)]
     shown = itertools.compress(stack, visibility(filename for filename, _, _ in stack))
     return tuple(Frame(file, line, function, linecache.getline(file, line).strip()) for file, line, function in shown)
 

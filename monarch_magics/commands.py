@@ -11,7 +11,7 @@ from monarch.debugger import program
 from monarch.runtime.errors import group_ranks
 from monarch.runtime.selector import name_ranks
 from monarch_kernel import registry, screen, session, tables, transfer
-from monarch_kernel.errors import MonarchError
+from monarch_kernel.errors import MonarchError, interruption
 from monarch_kernel.mesh import Mesh
 from monarch_magics import arguments
 from monarch_magics.arguments import Arguments, Kind
@@ -58,7 +58,10 @@ class Commands:
         parsed = arguments.parse(f"%monarch {name}", "".join(rest), syntax.options, takes_code=name == "peek")
         if len(parsed.words) not in syntax.word_counts:
             raise MonarchError(f"Usage: %monarch {syntax.usage}")
-        syntax.run(self, parsed)
+        try:
+            syntax.run(self, parsed)
+        except KeyboardInterrupt as stop:
+            raise interruption(str(stop) or f"%monarch {name} was interrupted.") from None
 
     @_command(
         "start [N | DIM=N ...] [--name NAME] [--keep] [--backend auto|gloo|nccl|none] [--env K=V]",

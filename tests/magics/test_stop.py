@@ -50,6 +50,17 @@ def test_stop_frees_the_ranks_however_often_it_is_pressed(mesh, code):
     assert_healthy(mesh)
 
 
+def test_stop_during_a_pull_shows_none_of_our_frames(mesh, tmp_path):
+    wait = f"open('{tmp_path}/begun', 'w').close()\n        while not os.path.exists('{tmp_path}/go'): time.sleep(0.01)"
+    mesh.ok(f"%%remote\nclass Slow:\n    def __reduce__(self):\n        {wait}\nslow = Slow()")
+    running = mesh.send("%monarch pull slow")
+    wait_until((tmp_path / "begun").exists)
+    mesh.interrupt()
+    assert mesh.finish(running).error == "%monarch pull was interrupted."
+    (tmp_path / "go").touch()
+    assert_healthy(mesh)
+
+
 def test_a_timeout_acts_like_stop(mesh):
     result = mesh.fails("%%remote --timeout 0.2\ndist.barrier() if rank else time.sleep(999)")
     assert "timed out after 0.2 s" in result.error
@@ -105,7 +116,8 @@ def test_a_background_cell_can_be_inspected_followed_and_interrupted(mesh):
         train()
     """)
     wait_until(lambda: "[0-1] in all_reduce on line 5" in mesh.ok("%monarch stacks").stdout)
-    assert "[2] running on line 4" in monarch("stacks", "shared-one").stdout
+    stacks = monarch("stacks", "shared-one").stdout
+    assert ("[2] running on line 4" in stacks, "_dynamo" in stacks) == (True, False)
     assert mesh.ok("%monarch status").stdout.count("waiting in all_reduce") == 2
     assert mesh.ok("%monarch peek {'step': step}['step'] + rank // 2").stdout == "[0-1] 7\n[2] 8\n"
     assert mesh.ok("%monarch peek nothing --ranks 1").stdout == "[1] NameError: name 'nothing' is not defined\n"

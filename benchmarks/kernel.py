@@ -24,6 +24,7 @@ SILENCE_LIMIT_SECONDS = 120
 class Execution:
     seconds: float  # from the execute request to the idle status
     messages: list[Message]
+    workspace: Workspace
 
     def stream(self, name: str) -> str:
         chunks = (message["content"] for message in self.messages if message["msg_type"] == "stream")
@@ -31,7 +32,8 @@ class Execution:
 
 
 class Kernel:
-    def __init__(self, manager: KernelManager, client: BlockingKernelClient) -> None:
+    def __init__(self, manager: KernelManager, client: BlockingKernelClient, workspace: Workspace) -> None:
+        self._workspace = workspace
         self._manager = manager
         self._client = client
 
@@ -54,7 +56,7 @@ class Kernel:
             if message["content"].get("execution_state") == "idle":
                 break
             messages.append(message)
-        execution = Execution(time.perf_counter() - started, messages)
+        execution = Execution(time.perf_counter() - started, messages, self._workspace)
 
         reply = next(self._answers(self._client.shell_channel, request))["content"]
         if reply["status"] != "ok":
@@ -103,7 +105,7 @@ def running_kernel(interpreter: Interpreter, module: str, workspace: Workspace) 
     client.context = context
     try:
         client.start_channels(stdin=False, hb=False, control=False)
-        kernel = Kernel(manager, client)
+        kernel = Kernel(manager, client, workspace)
         kernel.wait_until_ready()
         yield kernel
     finally:

@@ -1,8 +1,8 @@
 """Recover what each rank printed from the way each subject displays it."""
 
 import re
+import subprocess
 from collections import defaultdict
-from pathlib import Path
 from typing import Any
 
 from benchmarks.kernel import Execution
@@ -11,14 +11,14 @@ LinesByRank = dict[int, list[str]]
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _MONARCH_LINE = re.compile(r"^\[(\d[\d,-]*)\] (.*)$", re.MULTILINE)
-_MONARCH_TRIM_NOTICE = re.compile(r"left out; the whole output is in (.+)$", re.MULTILINE)
+_MONARCH_TRIM_NOTICE = re.compile(r"left out; to see all: %monarch logs (\S+) --text --cell (\d+)$", re.MULTILINE)
 _IPYPARALLEL_LABEL = re.compile(r"\[stdout:(\d+)\] \n?")
 _JUPYTER_DISTRIBUTED_MIME = "application/vnd.jupyter-distributed.rank+json"
 
 
 def read_monarch(execution: Execution) -> LinesByRank:
     notice = _MONARCH_TRIM_NOTICE.search(_COLOUR.sub("", execution.stream("stderr")))
-    text = Path(notice[1]).read_text() if notice else execution.stream("stdout")
+    text = _read_log(execution, notice[1], notice[2]) if notice else execution.stream("stdout")
     lines: LinesByRank = defaultdict(list)
     for label, line in _MONARCH_LINE.findall(_COLOUR.sub("", text)):
         for rank in _ranks_in(label):
@@ -49,6 +49,11 @@ def read_jupyter_distributed(execution: Execution) -> LinesByRank:
 
 def read_plain(execution: Execution) -> LinesByRank:
     return {0: execution.stream("stdout").splitlines()}
+
+
+def _read_log(execution: Execution, name: str, cell: str) -> str:
+    command = ["monarch", "logs", name, "--cell", cell]
+    return subprocess.run(command, env=execution.workspace.env, capture_output=True, text=True, check=True).stdout
 
 
 def _ranks_in(label: str) -> list[int]:

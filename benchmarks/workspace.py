@@ -89,6 +89,7 @@ def _environment(interpreter: Interpreter, folder: Path) -> dict[str, str]:
         # The user's profiles and kernel specs must neither shape the figures nor collect litter.
         "IPYTHONDIR": str(folder / "ipython"),
         "JUPYTER_DATA_DIR": str(folder / "jupyter"),
+        "XDG_STATE_HOME": str(folder / "state"),
         "TMPDIR": str(folder),
     }
     # An inherited path could hand our `monarch` to torchmonarch's interpreter.

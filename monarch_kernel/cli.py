@@ -10,7 +10,8 @@ from typing import Any
 import click
 
 import monarch
-from monarch_kernel import registry, session, tables
+from monarch.logs import catalog, query
+from monarch_kernel import logs, registry, session, tables
 from monarch_kernel.errors import MonarchError
 from monarch_kernel.link import Link
 
@@ -54,6 +55,28 @@ def debug(name: str | None) -> None:
 def ps() -> None:
     """List your meshes on this machine."""
     click.echo(tables.mesh_table(registry.live()))
+
+
+@main.command("logs")
+@click.argument("name", required=False)
+@click.option("-f", "--follow", is_flag=True, help="Go on with new lines until the mesh ends.")
+@click.option("--ranks", metavar="SEL", help="Only these ranks, as in 0-3,6.")
+@click.option("--level", metavar="LEVEL", help="Only this level and above: debug, info, warning, error or critical.")
+@click.option("--cell", metavar="N", help="Only what this cell and its threads wrote.")
+@click.option("--grep", metavar="RE", help="Only lines in which this regular expression is found.")
+@click.option("--times", is_flag=True, help="Show when each line was written.")
+def show_logs(name: str | None, follow: bool, times: bool, **filters: str | None) -> None:
+    """Print the log of a mesh or script, running or ended. Without NAME, list the logs."""
+    if name is None:
+        if follow or any(filters.values()):
+            raise click.UsageError("Name the log. `monarch logs` lists them.")
+        click.echo(tables.log_table(catalog.stored()))
+        return
+    log = logs.find(name)
+    chosen = logs.query_for(log, **filters)
+    click.echo(logs.describe_if_ended(log), nl=False, err=True)
+    for text in query.read(log.folder, chosen, times, follow):
+        click.echo(text, nl=False)
 
 
 @main.command()

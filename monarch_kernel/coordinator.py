@@ -48,7 +48,7 @@ class Coordinator(Actor):
             lambda entry: call_in_loop(loop, lambda: self._actors.update([entry.load()]))
         )
         self._unannounced: list[int] = []
-        self._readers = 0
+        self._readers = self._label = 0
         self._unread: Failure | None = None
 
     @concurrent_endpoint
@@ -57,7 +57,7 @@ class Coordinator(Actor):
         from monarch_kernel import crew, foreman, inspection
 
         self._record(coordinator=ProcessId.of(os.getpid()))
-        self._crew = crew.Crew(self._spec, self._feed.write, self._on_death)
+        self._crew = crew.Crew(self._spec, self._feed.take, self._on_death)
         self._foreman = foreman.Foreman(self._crew, self._feed)
         self._inspector = inspection.Inspector(self._crew, self._foreman)
         try:
@@ -71,12 +71,14 @@ class Coordinator(Actor):
         self._record(ranks=self._crew.processes())
 
     @endpoint
-    async def attach(self, front_end: Port[Event], client: ProcessId) -> None:
+    async def attach(self, front_end: Port[Event], client: ProcessId) -> int:
+        """Returns the label of the latest cell."""
         if self._feed.front_end not in (None, front_end):
             self._notify(f"The mesh {self._spec.name} was taken over by process {client.pid}. {self._rejoin()}")
         self._feed.front_end, self._client = front_end, client
         self._record(client=client)
         self._announce_deaths()
+        return self._label
 
     @endpoint
     async def detach(self, front_end: Port[Event]) -> None:
@@ -109,7 +111,7 @@ class Coordinator(Actor):
         """Without a follower, the cell runs in the background and this returns at once."""
         self._admit(front_end, self._crew.all if self._is_working() else ())
         self._crew.require_able(request.ranks)
-        work = self._begin(request.ranks, follower, lambda: self._foreman.run(request))
+        work = self._begin(request.label, request.ranks, follower, lambda: self._foreman.run(request))
         if follower:
             return await self._outcome(work)
         work.add_done_callback(self._announce_failure)
@@ -148,9 +150,9 @@ class Coordinator(Actor):
 
     @concurrent_endpoint
     async def show_output(self) -> None:
-        """Send what the ranks have printed, ahead of the debugger's next words."""
+        """Send all that the ranks have printed, ahead of the reply."""
         await self._crew.drain()
-        self._feed.hurry()
+        self._feed.flush()
 
     @endpoint
     async def reach(self, front_end: Port[Event], ranks: Sequence[int]) -> Rank:
@@ -161,7 +163,7 @@ class Coordinator(Actor):
 
     @concurrent_endpoint
     async def restart(
-        self, front_end: Port[Event], ranks: Sequence[int], environment: Environment, follower: Port[Event]
+        self, front_end: Port[Event], ranks: Sequence[int], environment: Environment, label: int, follower: Port[Event]
     ) -> Report:
         self._admit(front_end, ())
         ranks = self._foreman.plan_restart(ranks)
@@ -171,7 +173,8 @@ class Coordinator(Actor):
         else:
             self._admit(front_end, self._crew.all if self._is_working() else ())
         self._unannounced.clear()
-        report = await self._outcome(self._begin(ranks, follower, lambda: self._foreman.restart(ranks, environment)))
+        work = self._begin(label, ranks, follower, lambda: self._foreman.restart(ranks, environment, label))
+        report = await self._outcome(work)
         self._record(ranks=self._crew.processes())
         return report
 
@@ -218,6 +221,7 @@ class Coordinator(Actor):
 
     def _begin(
         self,
+        label: int,
         ranks: Sequence[int],
         follower: Port[Event] | None,
         work: Callable[[], Coroutine[Any, Any, Report]],
@@ -233,7 +237,8 @@ class Coordinator(Actor):
         if self._unread:
             self._notify(f"The last background cell had failed:\n{self._unread.report}")
             self._unread = None
-        self._feed.begin(ranks, follower)
+        self._label = label
+        self._feed.begin(label, ranks, follower)
         self._work = asyncio.create_task(with_output())
         return self._work
 

@@ -15,6 +15,7 @@ from monarch.collectives import ledger, store
 from monarch.collectives.ledger import Ledger
 from monarch.debugger.client import controller_at
 from monarch.hosts.client import host_client
+from monarch.logs.format import DISPLAY, Chunk
 from monarch.runtime import actor_mesh, addresses
 from monarch.runtime.errors import SupervisionError
 from monarch.runtime.future import Future, call_in_loop
@@ -31,7 +32,7 @@ from monarch_kernel.rank import DUMP_SIGNAL, Identity, Rank, dump_path
 T = TypeVar("T")
 
 _ANSWER_SECONDS = 0.5
-_LAST_OUTPUT_BYTES = 1500
+_LAST_OUTPUT_SIZE = 1500
 
 
 class _Deaths(Sink):
@@ -46,7 +47,7 @@ class Crew:
     def __init__(
         self,
         spec: MeshSpec,
-        on_output: Callable[[int, int, bytes], None],
+        on_output: Callable[[Output], None],
         on_death: Callable[[int], None],
     ) -> None:
         self.spec = spec
@@ -59,7 +60,7 @@ class Crew:
         self.identities: dict[int, Identity] = {}
         self.ledgers: dict[int, Ledger] = {}
         self.last_stacks: dict[int, tuple[Frame, ...]] = {}
-        self.last_output: dict[int, bytes] = {}
+        self.last_output: dict[int, str] = {}
         self.dead: dict[int, str] = {}
         """How each dead rank ended."""
         self.stuck: dict[int, int] = {}
@@ -96,7 +97,7 @@ class Crew:
 
     async def adopt(self, procs: tuple[str, ...]) -> None:
         self.procs, self.is_adopted = procs, True
-        self._host.listen(procs, self._listener)
+        self._host.listen(procs, self._listener, self.spec.log)
         await self._set_up(self.all)
 
     async def launch(self, ranks: Sequence[int], environment: Environment) -> None:
@@ -106,7 +107,7 @@ class Crew:
             self.procs = tuple(addresses.successor(proc) if at in ranks else proc for at, proc in enumerate(self.procs))
         else:
             self.procs = addresses.new_procs(self._host.agent(), len(self.all))
-        self._host.start(tuple(self.procs[rank] for rank in ranks), environment, self._listener)
+        self._host.start(tuple(self.procs[rank] for rank in ranks), environment, self._listener, self.spec.log)
         await self._set_up(ranks)
 
     async def stop(self, ranks: Sequence[int], reason: str) -> None:
@@ -120,11 +121,11 @@ class Crew:
             self._leaving.difference_update(procs)
             self.dead.update(dict.fromkeys(ranks, f"was stopped ({reason})"))
 
-    async def drain(self) -> None:
+    async def drain(self, ends_cell: bool = False) -> None:
         """Take in all that the ranks have written so far."""
         # A plain await returns at once if the reply is in, ahead of output that is still queued on the loop.
         with contextlib.suppress(SupervisionError):
-            await self._host.drain(self.procs).as_asyncio()
+            await self._host.drain(self.procs, ends_cell).as_asyncio()
 
     def release(self, reason: str, close: bool = False) -> None:
         if self.living:
@@ -210,11 +211,11 @@ class Crew:
         return ()
 
     def _take_output(self, output: Output) -> None:
-        for rank, descriptor, data in output.chunks:
-            self.last_output[rank] = (self.last_output.get(rank, b"") + data[-_LAST_OUTPUT_BYTES:])[
-                -_LAST_OUTPUT_BYTES:
-            ]
-            self._on_output(rank, descriptor, data)
+        for chunk in map(Chunk._make, output.chunks):
+            if chunk.stream != DISPLAY:
+                text = self.last_output.get(chunk.rank, "") + chunk.text[-_LAST_OUTPUT_SIZE:]
+                self.last_output[chunk.rank] = text[-_LAST_OUTPUT_SIZE:]
+        self._on_output(output)
         self._host.listeners.acknowledge(output)
 
     def _proc_ended(self, address: str, reason: str) -> None:

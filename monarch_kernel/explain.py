@@ -77,7 +77,7 @@ def deaths(ranks: Sequence[int], crew: Crew) -> list[str]:
         lines = [f"{name_ranks(group).capitalize()} ({process}) {how}."]
         if "SIGKILL" in how:
             lines.append("Unless someone killed it, the likely cause is that the machine ran out of memory.")
-        if output := crew.last_output.get(first, b"").decode(errors="replace").splitlines()[-_LAST_LINES:]:
+        if output := crew.last_output.get(first, "").splitlines()[-_LAST_LINES:]:
             lines += [f"The last output of rank {first}:", *(f"  {line}" for line in output)]
         if stack := crew.last_stacks.get(first):
             lines += [f"The last known stack of rank {first}:", frames.format_stack(stack)]

@@ -69,7 +69,17 @@ class Foreman:
         run = next(self._runs)
         filename = f"<remote-{run}-{request.token[:4]}>"
         frames.register_source(filename, request.source)
-        cell = Cell(request.source, filename, request.token, run, run, 0, request.keeps_value, request.is_post_mortem)
+        cell = Cell(
+            request.source,
+            filename,
+            request.token,
+            run,
+            run,
+            request.label,
+            0,
+            request.keeps_value,
+            request.is_post_mortem,
+        )
         named = self._crew.ledgers[request.ranks[0]].groups_named
         report = await self._run_cell(cell, request.ranks, request.timeout)
         if request.is_setup and not report.failure:
@@ -90,7 +100,7 @@ class Foreman:
             )
         return ranks
 
-    async def restart(self, ranks: Sequence[int], environment: Environment) -> Report:
+    async def restart(self, ranks: Sequence[int], environment: Environment, label: int) -> Report:
         crew = self._crew
         self.suspects = [rank for rank in self.suspects if rank not in ranks]
         is_partial = len(ranks) < len(crew.all)
@@ -103,11 +113,11 @@ class Foreman:
             raise MonarchError(describe_failed_start(error, crew)) from None
         if not is_partial:
             self._recovery.reset()
-            return await self._replay_setup(ranks, is_partial)
+            return await self._replay_setup(ranks, is_partial, label)
         await self._recover()
         if self._recovery.newcomers:
             raise MonarchError(f"The new ranks could not join the others. {crew.restart_advice(also=ranks)}")
-        report = await self._replay_setup(ranks, is_partial)
+        report = await self._replay_setup(ranks, is_partial, label)
         self._recovery.note_replaced(ranks)
         await self._recover()
         return report
@@ -116,11 +126,12 @@ class Foreman:
         for note in await self._recovery.run():
             self._feed.say(note)
 
-    async def _replay_setup(self, ranks: Sequence[int], is_partial: bool) -> Report:
+    async def _replay_setup(self, ranks: Sequence[int], is_partial: bool, label: int) -> Report:
         for setup in self._setups.values():
             if not (targets := [rank for rank in ranks if rank in setup.ranks]):
                 continue
-            cell = setup.cell._replace(run=next(self._runs), replay_from=setup.groups_named if is_partial else None)
+            replay_from = setup.groups_named if is_partial else None
+            cell = setup.cell._replace(run=next(self._runs), label=label, replay_from=replay_from)
             if failure := (await self._run_cell(cell, targets, None)).failure:
                 first_line = setup.cell.source.strip().partition("\n")[0]
                 cause = "needs the other ranks" if failure.is_unmatched and is_partial else "failed"
@@ -147,7 +158,7 @@ class Foreman:
         if job.doom:
             self._recovery.note_broken_groups()
         notes = await self._recovery.run()
-        await self._crew.drain()
+        await self._crew.drain(ends_cell=True)
         if not job.has_failed:
             for note in notes:
                 self._feed.say(note)
@@ -155,7 +166,7 @@ class Foreman:
 
 
 def describe_failed_start(error: Exception, crew: Crew) -> str:
-    said = next(iter(crew.last_output.values()), b"").decode(errors="replace").strip()
+    said = next(iter(crew.last_output.values()), "").strip()
     return (
         f"The ranks could not start. {error}"
         + (f"\n{said}" if said else "")

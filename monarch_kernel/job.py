@@ -10,7 +10,8 @@ from monarch.runtime.future import Future, call_in_loop
 from monarch.runtime.selector import name_ranks
 from monarch_kernel import explain
 from monarch_kernel.crew import Crew
-from monarch_kernel.protocol import Bundle, Cell, Ending, Failure, Outcome, Probe, Problem, Progress, Report
+from monarch_kernel.protocol import Cell, Ending, Failure, Outcome, Probe, Problem, Progress, Report
+from monarch_kernel.screen import group_equal
 
 # A cell that is over within this time is never probed, and wakes the coordinator only once.
 _QUICK_SECONDS = 0.03
@@ -137,14 +138,8 @@ class Job:
             self.doom = await crew.find_doomed(finished, self.has_failed)
 
     def report(self, notes: Sequence[str]) -> Report:
-        displays: list[tuple[list[int], Bundle]] = []
-        for rank, outcome in sorted(self._outcomes.items()):
-            if outcome.display and not self.doom:
-                same = next((ranks for ranks, bundle in displays if bundle == outcome.display), None)
-                if same is None:
-                    displays.append(([rank], outcome.display))
-                else:
-                    same.append(rank)
+        results = [(rank, outcome.display) for rank, outcome in sorted(self._outcomes.items()) if outcome.display]
+        displays = [] if self.doom else group_equal(results)
         return Report(displays, self._failure(notes) if self.has_failed else None)
 
     def _collect(self) -> list[int]:

@@ -1,7 +1,7 @@
 """A front end's connection to a coordinator: asking, following work as it goes on, and passing on Stop."""
 
 import contextlib
-import enum
+import contextvars
 import functools
 import os
 import queue
@@ -18,7 +18,7 @@ from monarch.debugger.client import controller_at
 from monarch.debugger.console import Console
 from monarch.debugger.protocol import Reply
 from monarch.hosts.client import host_client
-from monarch.logs.printer import write
+from monarch.logs.terminal import interactive_shell, write
 from monarch.runtime import actor_mesh, addresses
 from monarch.runtime.errors import ActorError, SupervisionError
 from monarch.runtime.future import Future
@@ -30,9 +30,10 @@ from monarch.runtime.shape import Extent, Shape
 from monarch_kernel import registry
 from monarch_kernel.coordinator import Coordinator
 from monarch_kernel.errors import MonarchError, interruption
-from monarch_kernel.protocol import Event, Notice, Progress, Text
+from monarch_kernel.gallery import Gallery
+from monarch_kernel.protocol import Aside, Display, Event, Notice
 from monarch_kernel.registry import Record
-from monarch_kernel.screen import ProgressLine
+from monarch_kernel.view import Signal, View
 
 T = TypeVar("T")
 
@@ -41,15 +42,16 @@ ONE_PROC = Shape.whole(Extent([], []))
 # The coordinator gives up on ranks well before this. It is for when the coordinator itself is held up.
 _STOP_SECONDS = 8.0
 
-_Signal = enum.Enum("_Signal", ["STOP", "DONE", "BREAKPOINT"])
-_STOP, _DONE, _BREAKPOINT = _Signal
+_REMEMBERED_CELLS = 256
+
+_STOP, _DONE, _BREAKPOINT = Signal
 
 _notices: deque[str] = deque()
 
 
 def show_notices() -> None:
     """Print what has happened between cells. From a thread, it could land in no cell at all."""
-    while _notices:
+    while _notices and threading.current_thread() is threading.main_thread():
         write(2, _notices.popleft() + "\n")
 
 
@@ -66,6 +68,11 @@ class Link:
         self._stops: Port[Reply] = open_port(self._take_stop)
         self._inbox: queue.SimpleQueue[Any] | None = None
         self._has_invited = False
+        self._gallery = Gallery()
+        self._last_cell = 0
+        self._last_input: int | None = None
+        self._contexts: dict[int, contextvars.Context] = {}
+        """Jupyter puts what is written within a cell's context under that cell."""
         if record.agent and (agent := addresses.agent_of(record.address)):
             local_node().watch_process(agent, record.agent)
 
@@ -74,8 +81,19 @@ class Link:
         return self.record.address in local_node().ended
 
     def attach(self) -> None:
-        self.answer(self.coordinator.attach.call_one(self.port, ProcessId.of(os.getpid())))
+        self._last_cell = self.answer(self.coordinator.attach.call_one(self.port, ProcessId.of(os.getpid())))
         self.debugger.listen.broadcast(self._stops)
+
+    def label_cell(self) -> int:
+        """The number beside the cell that is running here, unless the mesh has already had one as high."""
+        shell = interactive_shell()
+        number = shell.displayhook.prompt_count if shell else None
+        if number is None or number != self._last_input:
+            self._last_cell, self._last_input = max(number or 0, self._last_cell + 1), number
+        self._contexts[self._last_cell] = contextvars.copy_context()
+        if len(self._contexts) > _REMEMBERED_CELLS:
+            del self._contexts[next(iter(self._contexts))]
+        return self._last_cell
 
     def close(self) -> None:
         self.debugger.listen.broadcast(self._stops, False)
@@ -129,15 +147,14 @@ class Link:
             return suspects, not suspects and self._prompt(view, stays=True)
 
     def flush(self) -> None:
-        """Wait until the output that has arrived between cells has been printed."""
-        printed = threading.Event()
-        self._printer.soon(printed.set)
-        printed.wait()
+        """Wait until all that actors and threads have printed so far has been shown."""
+        self.coordinator.show_output.call_one().exception()
+        self._printer.flush()
 
     @contextlib.contextmanager
-    def _viewing(self) -> Iterator["_View"]:
+    def _viewing(self) -> Iterator[View]:
         show_notices()
-        view = _View()
+        view = View(self._gallery)
         self._inbox, self._has_invited = view.inbox, False
         try:
             yield view
@@ -145,9 +162,9 @@ class Link:
             self._inbox = None
             view.close()
 
-    def _prompt(self, view: "_View", stays: bool = False) -> bool:
+    def _prompt(self, view: View, stays: bool = False) -> bool:
         """Returns whether the user wants the cell ended."""
-        if not program.interactive_shell() and not stays:
+        if not interactive_shell() and not stays:
             return False
 
         def show_output() -> None:
@@ -163,7 +180,7 @@ class Link:
 
     def _take_stop(self, payload: Payload) -> None:
         reply: Reply = payload.load()
-        is_interactive = program.interactive_shell()
+        is_interactive = interactive_shell()
         if not reply.session.is_stopped:
             return
         if is_interactive and (inbox := self._inbox):
@@ -181,41 +198,15 @@ class Link:
         if isinstance(event, Notice):
             _notices.append(event.text)
         else:
-            self._printer.soon(functools.partial(write, *event))
+            context = self._contexts.get(event.cell) or contextvars.Context()
+            self._printer.soon(functools.partial(context.run, self._show_aside, event))
 
-
-class _View:
-    """The output of some work, with the signals that come between its events, in one queue."""
-
-    def __init__(self) -> None:
-        self.inbox: queue.SimpleQueue[Payload | _Signal] = queue.SimpleQueue()
-        self.port: Port[Event] = open_port(self.inbox.put)
-        self.console: Console | None = None
-        self._progress = ProgressLine()
-
-    def show_until_signal(self, deadline: float | None) -> _Signal:
-        while isinstance(item := self.inbox.get(timeout=deadline and max(0, deadline - time.monotonic())), Payload):
-            self._show(item.load())
-        return item
-
-    def show_arrived(self) -> None:
-        items = [self.inbox.get() for _ in range(self.inbox.qsize())]
-        for item in items:
-            if isinstance(item, Payload):
-                self._show(item.load())
-        for item in dict.fromkeys(item for item in items if not isinstance(item, Payload)):
-            self.inbox.put(item)
-        self._progress.clear()
-
-    def close(self) -> None:
-        self.port.close()
-        self.show_arrived()
-
-    def _show(self, event: Event) -> None:
-        if isinstance(event, Text):
-            write(*event)
-        elif isinstance(event, Progress):
-            self._progress.update(event)
+    def _show_aside(self, aside: Aside) -> None:
+        for event in aside.events:
+            if isinstance(event, Display):
+                self._gallery.show(event)
+            else:
+                write(*event)
 
 
 @contextlib.contextmanager

@@ -1,31 +1,31 @@
 """A mesh of ranks that run cells: the Python API under the magics."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 from monarch.collectives.environment import shared_variables
 from monarch.debugger.protocol import Order
 from monarch.hosts.client import current_environment, host_client
 from monarch.hosts.proc_mesh import ProcMesh
-from monarch.logs.printer import write
+from monarch.logs import catalog, query
+from monarch.logs.terminal import write
 from monarch.runtime import actor_mesh, addresses, definitions, selector
 from monarch.runtime.definitions import Arrival
 from monarch.runtime.errors import ActorError, group_ranks
 from monarch.runtime.future import Future
 from monarch.runtime.messages import Environment
-from monarch.runtime.selector import Selector, SelectorError, name_ranks
+from monarch.runtime.selector import name_ranks
 from monarch.runtime.shape import Extent, Shape
 from monarch.runtime.value_mesh import ValueMesh
-from monarch_kernel import registry, screen, transfer
+from monarch_kernel import logs, registry, screen, transfer
 from monarch_kernel.errors import MonarchError, RemoteError, interruption
 from monarch_kernel.link import Link
 from monarch_kernel.protocol import MeshInfo, MeshSpec, RankStatus, Report, Request
+from monarch_kernel.selection import Ranks, select
 
 T = TypeVar("T")
-
-Ranks = int | str | Iterable[int] | Selector | None
-"""A rank, some ranks, a selector such as "0-3,6", or None for all."""
 
 _PRELOAD = ("monarch_kernel.inspection",)
 _RANK_NAMES = {"rank", "world_size", "local_rank", "coords", "device"}
@@ -47,6 +47,7 @@ class Mesh:
         self.adopted = adopted
         """The user's own procs, if the ranks were put on those."""
         self.is_closed = False
+        self.may_have_actors = adopted is not None
         self._spec = self.info().spec
 
     @property
@@ -64,12 +65,22 @@ class Mesh:
     @property
     def procs(self) -> ProcMesh:
         """The processes that run the cells. Actors can be spawned on them. Read it again after a restart."""
+        self.may_have_actors = True
         return self._link.answer(self._coordinator.procs.call_one())
 
     @property
     def actors(self) -> dict[str, Any]:
         """The actors that were spawned on `procs`, by name, whichever kernel spawned them."""
+        self.may_have_actors = True
         return {name: mesh.load() for name, mesh in self._link.answer(self._coordinator.actors.call_one()).items()}
+
+    @property
+    def log(self) -> catalog.Log:
+        return catalog.describe(self.log_folder, self._spec.log.description)
+
+    @property
+    def log_folder(self) -> Path:
+        return Path(self._spec.log.folder)
 
     def info(self) -> MeshInfo:
         return self._link.answer(self._coordinator.info.call_one())
@@ -95,8 +106,8 @@ class Mesh:
         if timeout is not None and not 0 < timeout < math.inf:
             raise MonarchError(f"A timeout must be a positive number of seconds, not {timeout}.")
         chosen, is_single = self._select(ranks)
-        request = Request(code.replace("\r\n", "\n"), chosen, token or addresses.token(), out, timeout, setup)
-        link, run = self._link, self._coordinator.run
+        link, run, source = self._link, self._coordinator.run, code.replace("\r\n", "\n")
+        request = Request(source, chosen, token or addresses.token(), link.label_cell(), out, timeout, setup)
         if background:
             link.answer(run.call_one(link.port, request, None))
             return None
@@ -119,7 +130,7 @@ class Mesh:
         link = self._link
         suspects, has_quit = link.debug()
         if suspects:
-            request = Request("", tuple(suspects), addresses.token(), is_post_mortem=True)
+            request = Request("", tuple(suspects), addresses.token(), link.label_cell(), is_post_mortem=True)
             self._conclude(link.follow(lambda follower: self._coordinator.run.call_one(link.port, request, follower)))
         elif has_quit:
             write(1, (self.interrupt() or "The ranks have been let go.") + "\n")
@@ -186,6 +197,19 @@ class Mesh:
         """The repr of an expression on each rank, busy or not. It sees the locals of the running function."""
         return self._link.answer(self._coordinator.peek.call_one(expression, self._select(ranks)[0]))
 
+    def logs(
+        self, *, ranks: Ranks = None, level: int | str | None = None, cell: int | None = None, grep: str | None = None
+    ) -> str:
+        """The lines of the mesh's log that pass these filters, merged and labelled. It works after `stop` too."""
+        chosen = logs.query_for(self.log, ranks, level, cell, grep)
+        self.flush()
+        return "".join(query.read(self.log_folder, chosen))
+
+    def flush(self) -> None:
+        """Wait until all that the mesh's actors and threads have printed so far has been shown and logged."""
+        if not self.has_ended:
+            self._link.flush()
+
     def stacks(self) -> str:
         return self._link.answer(self._coordinator.stacks.call_one())
 
@@ -195,8 +219,8 @@ class Mesh:
     def restart(self, *, ranks: Ranks = None) -> None:
         """Replace the processes of some ranks, or all. The other ranks keep their variables and groups."""
         link, chosen, environment = self._link, self._select(ranks)[0], environment_for(self._spec)
-        restart = self._coordinator.restart
-        self._conclude(link.follow(lambda follower: restart.call_one(link.port, chosen, environment, follower)))
+        restart, label = self._coordinator.restart, link.label_cell()
+        self._conclude(link.follow(lambda follower: restart.call_one(link.port, chosen, environment, label, follower)))
 
     def keep(self) -> None:
         """Let the mesh outlive this process, until someone stops it."""
@@ -236,15 +260,7 @@ class Mesh:
         """The ranks, and whether they were given as one number."""
         if self.is_closed:
             raise MonarchError(f"The mesh {self.name} has been stopped, or detached from.")
-        if ranks is None:
-            return tuple(range(self.extent.nelements)), False
-        is_list = not isinstance(ranks, int | str | Selector)
-        try:
-            if not isinstance(ranks, Selector):
-                ranks = selector.parse(str(ranks) if isinstance(ranks, int | str) else ",".join(map(str, ranks)))
-            return tuple(ranks.resolve(self.extent)), ranks.is_number and not is_list
-        except SelectorError as error:
-            raise MonarchError(str(error)) from None
+        return select(ranks, self.extent)
 
     def _fetch(self, names: Sequence[str] | None, ranks: tuple[int, ...], is_single: bool) -> dict[str, Any]:
         shells = self._link.answer(self._coordinator.reach.call_one(self._link.port, ranks))

@@ -4,6 +4,7 @@ import enum
 from typing import Any, NamedTuple
 
 from monarch.collectives.ledger import Ledger
+from monarch.runtime.messages import NewLog
 from monarch.runtime.shape import Extent
 
 Bundle = tuple[dict[str, Any], dict[str, Any]]
@@ -18,6 +19,7 @@ class MeshSpec(NamedTuple):
     variables: dict[str, str]
     threads: int | None
     """For each rank. None if the user has chosen."""
+    log: NewLog = NewLog("", "")
 
 
 class MeshInfo(NamedTuple):
@@ -34,6 +36,8 @@ class Request(NamedTuple):
     ranks: tuple[int, ...]
     token: str
     """Unique to this run. It names the cell's file, and the classes that it defines."""
+    label: int
+    """What the log calls the cell: the number beside it in the notebook."""
     keeps_value: bool = False
     timeout: float | None = None
     is_setup: bool = False
@@ -51,6 +55,7 @@ class Cell(NamedTuple):
     """Counts every run on the mesh."""
     number: int
     """The run in which the cell was first run, which differs for a replayed one."""
+    label: int
     period: int
     """Optimizer steps are compared within a period. It ends whenever the ranks are known to be in step."""
     keeps_value: bool
@@ -133,6 +138,45 @@ class Text(NamedTuple):
     text: str
 
 
+ANONYMOUS = "?"
+"""Begins the key of a display that has no id, and so is never updated."""
+
+
+class Display(NamedTuple):
+    key: str
+    """The same on all ranks, and in each update."""
+    showing: str | None
+    """Tells apart the times that one key is displayed. None in an update."""
+    bundles: dict[int, Bundle]
+    remark: str
+    size: int
+
+    @property
+    def is_update(self) -> bool:
+        return self.showing is None
+
+
+class Redraw(NamedTuple):
+    """Clear the cell, and show again what the other ranks had shown."""
+
+    events: list[Text | Display]
+    is_followed: bool
+    """New output comes next, so the cell need not be empty meanwhile."""
+
+
+class Aside(NamedTuple):
+    """Output of an actor, or of a thread that outlived its cell."""
+
+    cell: int
+    events: list[Text | Display]
+
+
+class Bars(NamedTuple):
+    """The lines that the ranks are still drawing."""
+
+    rows: list[str]
+
+
 class Progress(NamedTuple):
     text: str
     is_uneven: bool
@@ -146,4 +190,4 @@ class Notice(NamedTuple):
     text: str
 
 
-Event = Text | Progress | Notice
+Event = Text | Display | Redraw | Aside | Bars | Progress | Notice

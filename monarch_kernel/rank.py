@@ -4,6 +4,7 @@ import bdb
 import contextlib
 import faulthandler
 import gc
+import logging
 import os
 import signal
 import socket
@@ -28,7 +29,9 @@ from monarch.collectives.training import Training
 from monarch.collectives.work import is_caused_by_others
 from monarch.collectives.world import World
 from monarch.debugger import session as debugger
-from monarch.logs.capture import flush_streams
+from monarch.logs import tagging
+from monarch.logs.format import TRACE
+from monarch.logs.tagging import flush_streams
 from monarch.runtime.actor import Actor, control_endpoint, endpoint
 from monarch.runtime.context import context, current_rank
 from monarch.runtime.errors import format_exception, summarize
@@ -73,6 +76,7 @@ class Rank(Actor):
         # Scripts take LOCAL_RANK for the number of their GPU, and all of these ranks share one host's.
         flat = Point(rank, Extent(["gpus"], [self._extent.nelements]))
         os.environ.update(rank_variables(flat if self._uses_gpus else point, store.LOOPBACK, self._store_port))
+        os.environ.setdefault("MPLBACKEND", "module://matplotlib_inline.backend_inline")
         if self._threads:
             torch.set_num_threads(self._threads)
         device = torch.device("cuda", rank) if self._uses_gpus else torch.device("cpu")
@@ -126,6 +130,8 @@ class Rank(Actor):
         flush_streams()
         display, shell.display = shell.display, None
         problem = None if shell.error is None or cell.is_post_mortem else self._describe(shell.error)
+        if problem and problem.ending is Ending.RAISED:
+            tagging.send(TRACE, logging.ERROR, f"{problem.trace}{problem.message}\n")
         return Outcome(problem, display, self._world.ledger())
 
     @endpoint
@@ -213,6 +219,8 @@ class Rank(Actor):
             flush_streams()
 
     def _begin(self, cell: Cell) -> None:
+        tagging.begin_cell(cell.label)
+        shell.display_pub.begin(cell.run)
         shell.value = None
         if shell.error is not None and not cell.is_post_mortem:
             shell.error = None

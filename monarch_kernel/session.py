@@ -8,6 +8,8 @@ from pathlib import Path
 from monarch.hosts import limits
 from monarch.hosts.client import host_client
 from monarch.hosts.proc_mesh import ProcMesh, checked_extent
+from monarch.logs import catalog
+from monarch.logs.terminal import kernel_shell
 from monarch.runtime import actor_mesh, addresses
 from monarch.runtime.liveness import ProcessId
 from monarch.runtime.shape import Extent
@@ -18,7 +20,6 @@ from monarch_kernel.link import ONE_PROC, Link
 from monarch_kernel.mesh import Mesh, environment_for
 from monarch_kernel.protocol import MeshSpec
 from monarch_kernel.registry import Record
-from monarch_kernel.screen import kernel_shell
 
 BACKENDS = ("auto", "gloo", "nccl", "none")
 
@@ -47,6 +48,11 @@ def current() -> Mesh:
 
 def current_or_none() -> Mesh | None:
     return None if _current is None or _current.has_ended else _current
+
+
+def latest() -> Mesh | None:
+    """The current mesh, even if it has ended."""
+    return _current
 
 
 def named(name: str | None) -> Mesh:
@@ -99,7 +105,7 @@ def existing(name: str | None) -> Mesh | None:
         return find(name)
     if _unnamed is not None and not _unnamed.has_ended:
         return _unnamed
-    return find(_default_name())
+    return find(default_name())
 
 
 def use(target: str | ProcMesh, *, name: str | None = None) -> Mesh:
@@ -142,7 +148,7 @@ def notebook_path() -> str | None:
     return path
 
 
-def _default_name() -> str:
+def default_name() -> str:
     return registry.name_from(Path(notebook_path() or "main").stem)
 
 
@@ -201,10 +207,10 @@ def describe_sizes(extent: Extent | Mapping[str, int]) -> str:
 def _create(spec: MeshSpec, adopted: ProcMesh | None = None, suggested_name: str | None = None) -> Mesh:
     host = host_client()
     host.agent()
-    record = _claim(spec, suggested_name or _default_name())
-    spec = spec._replace(name=record.name)
+    record = _claim(spec, suggested_name or default_name())
+    spec = spec._replace(name=record.name, log=catalog.new_log(record.name, record.sizes))
     environment = environment_for(spec)
-    procs = host.start_printed(1, environment, service="coordinator")
+    procs = host.start_service(environment, spec.log)
     try:
         record.address, record.actor_id = procs[0], actor_mesh.new_actor_id("coordinator")
         record.agent = host.agent_process
@@ -221,11 +227,11 @@ def _create(spec: MeshSpec, adopted: ProcMesh | None = None, suggested_name: str
         raise
 
 
-def _claim(spec: MeshSpec, default_name: str) -> Record:
+def _claim(spec: MeshSpec, stem: str) -> Record:
     owner = ProcessId.of(os.getpid())
     record = Record("", addresses.token(), dict(spec.extent.dims), notebook_path(), bool(spec.name), owner)
-    numbered = (f"{default_name}-{number}" for number in itertools.count(2))
-    for name in [spec.name] if spec.name else itertools.chain([default_name], numbered):
+    numbered = (f"{stem}-{number}" for number in itertools.count(2))
+    for name in [spec.name] if spec.name else itertools.chain([stem], numbered):
         record.name = name
         if registry.claim(record):
             return record

@@ -21,8 +21,9 @@ from IPython.core.displayhook import DisplayHook
 from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
 from traitlets.config import Config
 
-from monarch.logs.capture import flush_streams
+from monarch.logs.tagging import flush_streams
 from monarch_kernel.protocol import Bundle
+from monarch_kernel.publisher import Publisher, portable
 
 _LAST_VALUE = "__last_value__"
 
@@ -48,6 +49,7 @@ class RankShell(InteractiveShell):
     display: Bundle | None = None
     before_code: Callable[[], None]
     after_code: Callable[[], None]
+    display_pub: Publisher
 
     _source = ""
     _keeps_value = False
@@ -90,7 +92,7 @@ class RankShell(InteractiveShell):
             data, metadata = self.display_formatter.format(value)  # type: ignore[union-attr]
         finally:
             self._is_formatting = False
-        return (data, metadata) if data else None
+        return portable(data, metadata) if data else None
 
     async def run_ast_nodes(
         self,
@@ -206,4 +208,6 @@ shell: RankShell = RankShell.instance(
     config=Config(HistoryManager={"enabled": False}),
     compiler_class=_Compiler,
     displayhook_class=_DisplayHook,
+    display_pub_class=Publisher,
+    display_page=True,
 )

@@ -1,8 +1,12 @@
 """The tables that the magics and the command line both print."""
 
+import contextlib
 import os
+import time
 from collections.abc import Sequence
 
+from monarch.logs import store
+from monarch.logs.catalog import Log
 from monarch.runtime.messages import VERSION
 from monarch.runtime.shape import Extent, Point
 from monarch_kernel.protocol import MeshInfo, RankStatus
@@ -52,6 +56,17 @@ def mesh_table(records: Sequence[Record], current: str | None = None) -> str:
         for record in sorted(records, key=lambda record: record.name)
     ]
     return _table(["name", "shape", "kept", "attached", "notebook"], rows)
+
+
+def log_table(logs: Sequence[Log]) -> str:
+    rows = []
+    for log in logs:
+        with contextlib.suppress(FileNotFoundError):  # It has just expired.
+            started = time.strftime("%Y-%m-%d %H:%M", time.localtime(log.started))
+            state = "running" if store.is_being_written(log.folder) else "ended"
+            size = f"{store.measure(log.folder)[1] / 1e6:,.1f} MB"
+            rows.append([log.name, describe_sizes(log.sizes), started, state, size, log.folder.name])
+    return _table(["name", "shape", "started", "mesh", "size", "id"], rows) if rows else "You have no logs."
 
 
 def _describe_client(record: Record) -> str:

@@ -1,155 +1,163 @@
-"""A cell's output on its way to the screen: merged, labelled, and trimmed if it is a flood.
+"""Output on its way to the screen: merged, labelled, and trimmed if it is a flood."""
 
-Jupyter's server drops output above 3 MB in 3 s. What would pass that is left out here instead, where it can be
-counted, and the whole output goes to a file.
-"""
+import itertools
+import json
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import NamedTuple
 
-import contextlib
-import io
-import os
-import tempfile
-import time
-from collections import deque
-from collections.abc import Callable, Collection, Iterable
-from pathlib import Path
-
-import platformdirs
-
+from monarch.logs import bars
+from monarch.logs.format import DISPLAY, STDERR, STDOUT, Chunk
 from monarch.logs.merge import Block, StreamMerger
-from monarch_kernel.protocol import Text
+from monarch.logs.trim import Allowance, Shown, Trimmer, cost_of
+from monarch_kernel.protocol import Bundle, Display
 
-BURST_BYTES = 1_500_000
-BYTES_PER_SECOND = 200_000
-MOST_SAVED_BYTES = 1 << 30
-KEPT_DAYS = 7
-_TAIL_LINES = 3
-_TAIL_WIDTH = 500
-_MOST_TAILS = 128
+# With the messages for its label and for the text before it, a display takes three of Jupyter's 1,000 a second.
+_DISPLAY_BURST, _DISPLAYS_PER_SECOND = 400, 100
+_DISPLAY_BYTES = 100_000
+"""A larger display counts as several."""
 
 
-class _Spool:
-    """The whole output: in memory while that is small, and then in a file."""
+class Clear(NamedTuple):
+    """`clear_output`, for one descriptor. Displays go with stdout."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._held: list[str] = []
-        self._size = 0
-        self._file: io.TextIOWrapper | None = None
-        self._path = self._problem = ""
+    descriptor: int
+    ranks: tuple[int, ...]
+    waits: bool
 
-    def write(self, text: str) -> None:
-        if not self._problem:
-            self._held.append(text)
-            self._size += len(text)
-            if self._file or self._size > BURST_BYTES:
-                self._save()
 
-    def locate(self) -> str:
-        self._save()
-        if self._problem:
-            return f"the output could not all be saved ({self._problem})" + (f" in {self._path}" if self._path else "")
-        return f"the whole output is in {self._path}"
+Piece = Shown | Display
 
-    def close(self) -> None:
-        if self._file:
-            with contextlib.suppress(OSError):
-                self._file.close()
 
-    def _save(self) -> None:
-        held, self._held = self._held, []
-        try:
-            self._file = self._file or self._create()
-            self._file.writelines(held)
-            self._file.flush()
-        except OSError as error:
-            self._problem = self._problem or error.strerror or str(error)
-        if self._size > MOST_SAVED_BYTES:
-            self._problem = "it passed 1 GiB"
+class Budget:
+    """What may still be sent to a front end."""
 
-    def _create(self) -> io.TextIOWrapper:
-        folder = Path(platformdirs.user_state_dir("monarch"), "output")
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for old in folder.glob("*.log"):
-            with contextlib.suppress(FileNotFoundError):
-                if old.stat().st_mtime < time.time() - KEPT_DAYS * 86400:
-                    old.unlink()
-        descriptor, self._path = tempfile.mkstemp(".log", f"{self._name}-", folder)
-        return os.fdopen(descriptor, "w", encoding="utf-8")
+    def __init__(self, share: float = 1.0) -> None:
+        self.text = Allowance(share)
+        self.displays = Allowance(share, _DISPLAY_BURST, _DISPLAYS_PER_SECOND)
+
+    def afford(self, pieces: Collection[Piece]) -> bool:
+        text = sum(cost_of(piece[1]) for piece in pieces if not isinstance(piece, Display))
+        displays = sum(_cost_of_display(piece) for piece in pieces if isinstance(piece, Display))
+        if can := text <= self.text.left() and displays <= self.displays.left():
+            self.text.spend(text)
+            self.displays.spend(displays)
+        return can
+
+
+class _Message(str):
+    """From a rank's `Publisher`. It is merged like a line, which keeps it in its place among the lines."""
+
+
+def without(piece: Piece, clear: Clear) -> Piece | None:
+    """What a `clear_output` on some ranks leaves."""
+    if isinstance(piece, Display):
+        if clear.descriptor != STDOUT or piece.is_update:
+            return piece
+        bundles = {rank: bundle for rank, bundle in piece.bundles.items() if rank not in clear.ranks}
+        return piece._replace(bundles=bundles) if bundles else None
+    descriptor, block = piece
+    if descriptor != clear.descriptor or not block.ranks:
+        return piece
+    ranks = tuple(rank for rank in block.ranks if rank not in clear.ranks)
+    return (descriptor, block._replace(ranks=ranks)) if ranks else None
 
 
 class Transcript:
-    def __init__(self, name: str, ranks: Collection[int], show: Callable[[Text], None]) -> None:
-        self._streams = {1: StreamMerger(ranks), 2: StreamMerger(ranks)}
-        self._show = show
-        self._spool = _Spool(name)
-        self._allowance, self._counted_at = float(BURST_BYTES), time.monotonic()
-        self._left_out = 0
-        self._tails: dict[tuple[int, ...], deque[tuple[int, int, str]]] = {}
+    """The output of one cell, thread or actor on all ranks."""
+
+    def __init__(self, ranks: Collection[int], budget: Budget, locate: Callable[[], str]) -> None:
+        self._mergers = {STDOUT: StreamMerger(ranks), STDERR: StreamMerger(ranks)}
+        self._budget, self._locate = budget, locate
+        self._trimmer = Trimmer(budget.text, locate)
+        self._has_messages = False
+        self._updates: dict[str, Display] = {}
+        self._displays_left_out = 0
 
     @property
     def is_waiting(self) -> bool:
-        return bool(self._left_out) or any(merger.is_waiting for merger in self._streams.values())
+        is_held = bool(self._trimmer.left_out or self._updates or self._displays_left_out)
+        return is_held or any(merger.is_waiting for merger in self._mergers.values())
 
-    def feed(self, rank: int, descriptor: int, data: bytes) -> None:
-        self._streams[descriptor].feed(rank, data)
+    def feed(self, chunk: Chunk) -> None:
+        if chunk.stream == DISPLAY:
+            self._has_messages = True
+            self._mergers[chunk.level].feed(chunk.rank, list(map(_Message, chunk.lines())))
+        else:
+            self._mergers[chunk.stream].feed(chunk.rank, bars.lines_of(chunk))
 
-    def round(self) -> None:
-        self._pass_on(StreamMerger.take)
-        if self._left_out and self._allowance > BURST_BYTES / 2:
-            self._end_trimming()
+    def take(self, is_last: bool, remark: str = "") -> tuple[list[Clear], list[Piece]]:
+        """One round: what to clear of earlier rounds, and what to show after that."""
+        merged = [
+            (descriptor, block._replace(remark=remark))
+            for descriptor, merger in self._mergers.items()
+            for block in (merger.finish() if is_last else merger.take())
+        ]
+        clears, pieces = _apply_clears(_parse(merged)) if self._has_messages else ([], merged)
+        shown: list[Piece] = []
+        for piece in pieces:
+            shown += self._admit(piece) if isinstance(piece, Display) else self._trimmer.admit(*piece)
+        shown += self._trimmer.resume(is_last)
+        return clears, shown + self._resume_displays(is_last)
 
-    def flush(self) -> None:
-        self._pass_on(StreamMerger.finish)
-        if self._left_out:
-            self._end_trimming()
+    def _admit(self, display: Display) -> list[Display]:
+        held = self._updates.get(display.key)
+        if display.is_update:  # Only the latest of each rank matters.
+            self._updates[display.key] = display._replace(bundles={**(held.bundles if held else {}), **display.bundles})
+            return []
+        for rank in display.bundles if held else ():
+            held.bundles.pop(rank, None)  # type: ignore[union-attr]
+        if self._budget.displays.left() <= 0:
+            self._displays_left_out += 1
+            return []
+        self._budget.displays.spend(_cost_of_display(display))
+        return [display]
 
-    def locate(self) -> str:
-        """Where the whole output is, in words."""
-        return self._spool.locate()
+    def _resume_displays(self, is_last: bool) -> list[Piece]:
+        allowance, shown = self._budget.displays, list[Piece]()
+        while self._updates and (is_last or allowance.left() > 0):
+            shown.append(update := self._updates.pop(next(iter(self._updates))))
+            allowance.spend(_cost_of_display(update))
+        if (count := self._displays_left_out) and (is_last or allowance.left() > allowance.burst / 2):
+            self._displays_left_out = 0
+            shown.append((STDERR, Block((), [f"... {count:,} display{'s' * (count > 1)} left out; {self._locate()}"])))
+        return shown
 
-    def close(self) -> None:
-        self.flush()
-        self._spool.close()
 
-    def _pass_on(self, take: Callable[[StreamMerger], Iterable[Block]]) -> None:
-        now = time.monotonic()
-        self._allowance = min(BURST_BYTES, self._allowance + (now - self._counted_at) * BYTES_PER_SECOND)
-        self._counted_at = now
-        for descriptor, merger in self._streams.items():
-            if shown := "".join([self._admit(descriptor, block) for block in take(merger)]):
-                self._show(Text(descriptor, shown))
+def _cost_of_display(display: Display) -> float:
+    return len(set(map(id, display.bundles.values()))) * (1 + display.size / _DISPLAY_BYTES)
 
-    def _admit(self, descriptor: int, block: Block) -> str:
-        """The part of a block that there is room to show."""
-        text = block.text()
-        self._spool.write(text)
-        cost = len(text.encode()) + len(block.lines)  # In JSON a newline takes two bytes.
-        if not self._left_out and cost <= self._allowance:
-            self._allowance -= cost
-            return text
-        room = 0 if self._left_out else int(len(text) * max(0, self._allowance) / cost)
-        head = text[: text.rfind("\n", 0, room) + 1]
-        self._allowance -= cost * len(head) / len(text)
-        self._leave_out(descriptor, block.ranks, block.lines[head.count("\n") :])
-        return head
 
-    def _leave_out(self, descriptor: int, ranks: tuple[int, ...], lines: list[str]) -> None:
-        self._left_out += len(lines)
-        tail = self._tails[ranks] = self._tails.pop(ranks, deque(maxlen=_TAIL_LINES))
-        last = lines[-_TAIL_LINES:]
-        for position, line in enumerate(last, start=self._left_out - len(last)):
-            if len(line) <= _TAIL_WIDTH:
-                tail.append((position, descriptor, line))
-        if len(self._tails) > _MOST_TAILS:
-            del self._tails[next(iter(self._tails))]
+def _parse(merged: Iterable[Shown]) -> Iterator[Piece | Clear]:
+    for descriptor, block in merged:
+        for is_message, lines in itertools.groupby(block.lines, lambda line: isinstance(line, _Message)):
+            if is_message:
+                yield from (_parse_message(descriptor, block, line) for line in lines)
+            else:
+                yield descriptor, block._replace(lines=list(lines))
 
-    def _end_trimming(self) -> None:
-        tail = sorted((*entry, ranks) for ranks, entries in self._tails.items() for entry in entries)
-        if count := self._left_out - len(tail):
-            self._show(Text(2, f"... {count:,} line{'s' * (count > 1)} left out; {self._spool.locate()}\n"))
-        for descriptor in self._streams:
-            text = "".join(Block(ranks, [line]).text() for _, stream, line, ranks in tail if stream == descriptor)
-            if text:
-                self._allowance -= len(text)
-                self._show(Text(descriptor, text))
-        self._left_out, self._tails = 0, {}
+
+def _parse_message(descriptor: int, block: Block, line: str) -> Piece | Clear:
+    try:
+        message = json.loads(line)
+    except json.JSONDecodeError:
+        return STDERR, block._replace(lines=["(a display was lost: processes of the rank sent several at once)"])
+    if isinstance(message, bool):
+        return Clear(descriptor, block.ranks, message)
+    key, showing, (data, metadata) = message
+    bundle: Bundle = (data, metadata)
+    return Display(key, showing, dict.fromkeys(block.ranks, bundle), block.remark, len(line))
+
+
+def _apply_clears(items: Iterable[Piece | Clear]) -> tuple[list[Clear], list[Piece]]:
+    """What is cleared within the round in which it came is never sent."""
+    clears: dict[int, Clear] = {}
+    pieces: list[Piece] = []
+    for item in reversed(list(items)):
+        if isinstance(item, Clear):
+            later = clears.get(item.descriptor, item)
+            clears[item.descriptor] = later._replace(ranks=tuple({*later.ranks, *item.ranks}))
+            continue
+        clear = clears.get(STDOUT if isinstance(item, Display) else item[0])
+        if left := without(item, clear) if clear else item:
+            pieces.append(left)
+    return list(clears.values()), pieces[::-1]

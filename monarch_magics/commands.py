@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 from monarch.actor import ProcMesh, debug_client
 from monarch.debugger import program
+from monarch.logs import query
+from monarch.logs.terminal import write
 from monarch.runtime.errors import group_ranks
 from monarch.runtime.selector import name_ranks
-from monarch_kernel import registry, screen, session, tables, transfer
+from monarch_kernel import logs, registry, screen, session, tables, transfer
 from monarch_kernel.errors import MonarchError, interruption
 from monarch_kernel.mesh import Mesh
 from monarch_magics import arguments
@@ -202,6 +204,25 @@ class Commands:
             program.attendant.prompt_until_done(stays=True)  # The kernel's own actors have stopped.
         else:
             _mesh(parsed).debug()
+
+    @_command(
+        "logs [NAME] [--text] [--ranks SEL] [--level LEVEL] [--cell N] [--grep RE] [--times]",
+        {
+            **_RANKS,
+            **dict.fromkeys(["level", "cell", "grep"], Kind.WORD),
+            **dict.fromkeys(["text", "times"], Kind.FLAG),
+        },
+        most=1,
+    )
+    def _logs(self, parsed: Arguments) -> None:
+        name, options = _name(parsed), parsed.options
+        mesh = session.latest() if name is None else session.find(name)
+        log = mesh.log if mesh else logs.find(name or session.default_name())
+        chosen = logs.query_for(log, *map(options.get, ["ranks", "level", "cell", "grep"]))
+        if mesh:
+            mesh.flush()
+        write(2, logs.describe_if_ended(log))
+        logs.show_text(log, query.read(log.folder, chosen, "times" in options))
 
     @_command("stacks [NAME]", _MESH, most=1)
     def _stacks(self, parsed: Arguments) -> None:

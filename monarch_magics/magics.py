@@ -1,5 +1,6 @@
 """`%monarch`, `%%remote` and `%%local`. Their docstrings are the help that `?` shows."""
 
+import contextlib
 import inspect
 from typing import Any
 
@@ -29,6 +30,7 @@ class MonarchMagics(Magics):
         super().__init__(shell)
         self._commands = Commands(shell.user_ns, AutoMode(shell))
         shell.events.register("pre_run_cell", lambda _: show_notices())
+        shell.events.register("post_run_cell", lambda _: _show_actors_output())
 
     @no_var_expand
     @line_magic
@@ -61,6 +63,11 @@ class MonarchMagics(Magics):
           %monarch stacks                  Where each rank is.
           %monarch debug                   One pdb for all ranks: at their breakpoint(), wherever
                                            a --bg cell is, or post-mortem of the last cell.
+
+        Logs:
+          %monarch logs [NAME]             A live view of all that the ranks have written.
+              --text [--times]             The same lines as text.
+              --ranks SEL  --level LEVEL  --cell N  --grep RE
 
         SEL is like `2`, `0,2`, `0-3,6`, `0:8:2` or `hosts=1, gpus=(0,2)`.
         `--mesh NAME` aims a command at a mesh other than the current one.
@@ -143,6 +150,14 @@ class MonarchMagics(Magics):
         transfer.share_new_classes(self.shell.user_ns, before, shared)
         if not result.success:
             raise MonarchError("The cell failed in the kernel, as shown above.")
+
+
+def _show_actors_output() -> None:
+    """Output that came any later would land in the next cell, or in none."""
+    with contextlib.suppress(KeyboardInterrupt):
+        for mesh in session.attached():
+            if mesh.may_have_actors:
+                mesh.flush()
 
 
 def _seconds(text: str) -> float:

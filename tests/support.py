@@ -89,9 +89,14 @@ class Result:
     error: str = ""
     error_name: str = ""
     help: str = ""
-    displays: list = field(default_factory=list)
+    outputs: list = field(default_factory=list)
+    """The id and data of each display that the cell has now."""
     progress: list = field(default_factory=list)
     is_idle: bool = False
+
+    @property
+    def displays(self):
+        return [data for _, data in self.outputs if data != {"text/plain": ""}]
 
     @property
     def shown(self):
@@ -173,12 +178,17 @@ class Kernel:
 
 
 def _take(result, kind, content):
-    if kind == "stream":
+    if kind == "clear_output":
+        result.stdout, result.stderr, result.outputs = "", "", []
+    elif kind == "stream":
         setattr(result, content["name"], getattr(result, content["name"]) + content["text"])
-    elif content.get("transient", {}).get("display_id"):
-        result.progress.append(content["data"]["text/plain"])
-    elif kind in ("display_data", "execute_result"):
-        result.displays.append(content["data"])
+    elif kind in ("display_data", "update_display_data", "execute_result"):
+        display_id, data = content.get("transient", {}).get("display_id"), content["data"]
+        if display_id:
+            result.progress.append(data["text/plain"])
+            result.outputs = [(each, data if each == display_id else old) for each, old in result.outputs]
+        if kind != "update_display_data":
+            result.outputs.append((display_id, data))
     elif kind == "error":
         result.error, result.error_name = "\n".join(content["traceback"]), content["ename"]
     elif kind == "status":

@@ -7,17 +7,15 @@ import importlib.abc
 import importlib.util
 import os
 import sys
-import threading
-import weakref
 from collections import Counter
 from collections.abc import Callable
 from types import FrameType, ModuleType, TracebackType
 from typing import Any
 
-from monarch.runtime.context import Instance, context
+from monarch.logs.authors import author
+from monarch.runtime.context import Instance
 
 _proc_pid: int | None = None
-_starters: weakref.WeakKeyDictionary[threading.Thread, Instance] = weakref.WeakKeyDictionary()
 _visits: Counter[tuple[str, int]] = Counter()
 
 
@@ -31,22 +29,11 @@ def install() -> None:
     for name in ("IPython.core.debugger", "ipdb"):
         _when_imported(name, lambda module: setattr(module, "set_trace", set_trace))
     _when_imported("torch.distributed", _prepare_torch)
-    start = threading.Thread.start
-
-    def start_for_actor(thread: threading.Thread) -> None:
-        if actor := running_actor():
-            _starters[thread] = actor
-        start(thread)
-
-    threading.Thread.start = start_for_actor  # type: ignore[method-assign, assignment]
 
 
 def running_actor() -> Instance | None:
     """The actor that this thread works for. None in a child of the proc, which has no connection of its own."""
-    if os.getpid() != _proc_pid:
-        return None
-    actor = context().actor_instance
-    return actor if actor.root else _starters.get(threading.current_thread())
+    return author().actor if os.getpid() == _proc_pid else None
 
 
 def set_trace(*_: object, header: str | None = None, **__: object) -> None:

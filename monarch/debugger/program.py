@@ -3,22 +3,16 @@
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any
 
 from monarch.debugger import describe
 from monarch.debugger.client import debug_client
 from monarch.debugger.console import Console, Screen
 from monarch.debugger.protocol import Order, Reply
 from monarch.hosts.client import host_client, program_name
-from monarch.logs.printer import write
+from monarch.logs.terminal import interactive_shell, write
 from monarch.runtime import future as futures
 from monarch.runtime.port import Port, open_port
 from monarch.runtime.serialize import Payload
-
-
-def interactive_shell() -> Any:
-    ipython = sys.modules.get("IPython")
-    return ipython and ipython.get_ipython()
 
 
 def screen_here() -> Screen:

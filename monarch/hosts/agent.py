@@ -1,4 +1,4 @@
-"""The host agent: it starts, stops and buries the procs of one host, and forwards their output.
+"""The host agent: it starts, stops and buries the procs of one host, and logs and forwards their output.
 
 It runs no user code and never imports torch, so it answers whatever its procs are doing. It holds the lease:
 a proc lives as long as its owner, which is another proc or the client that launched the agent. The agent
@@ -19,6 +19,7 @@ from typing import Any
 from monarch.hosts import family, protocol
 from monarch.hosts.servers import ForkServer
 from monarch.logs.capture import Capture, Listener
+from monarch.logs.format import NO_RANK
 from monarch.runtime import messages
 from monarch.runtime.addresses import rank_of
 from monarch.runtime.liveness import ProcessId
@@ -125,7 +126,7 @@ class Agent:
             self._resume_reading_at = time.monotonic() + _READING_PAUSE
 
     def _drain(self, request: Drain) -> None:
-        self._capture.drain(request.procs)
+        self._capture.drain(request.procs, request.ends_cell)
         self._reply(request)
 
     def _keep(self, request: Keep) -> None:
@@ -135,7 +136,7 @@ class Agent:
 
     def _listen(self, request: messages.Listen) -> None:
         for address, rank in zip(request.procs, request.ranks, strict=True):
-            self._capture.listen(address, Listener(request.listener, request.listener_id, rank))
+            self._capture.listen(address, Listener(request.listener, request.listener_id, rank, request.log))
 
     def _watch(self, request: Watch) -> None:
         if request.proc in self._ended:
@@ -149,8 +150,9 @@ class Agent:
             server = self._server_for(request.environment)
             for address in request.procs:
                 self._procs[address].server = server
-                self._capture.open(address, {each: protocol.pipe_path(address, each) for each in (1, 2)})
-                self._capture.listen(address, Listener(request.owner, request.listener_id, rank_of(address)))
+                rank = NO_RANK if request.is_service else rank_of(address)
+                pipes = {each: protocol.pipe_path(address, each) for each in (1, 2)}
+                self._capture.open(address, pipes, Listener(request.owner, request.listener_id, rank, request.log))
         except OSError as error:
             self._bury(request.procs, f"could not be started ({error})")
             return
@@ -229,6 +231,7 @@ class Agent:
             os.unlink(self._client)
 
     def _check(self, now: float) -> None:
+        self._capture.tick()
         if self._client_process and not self._client_process.is_alive():
             self._client_gone()
         for address, proc in list(self._procs.items()):
@@ -241,7 +244,7 @@ class Agent:
     def _bury(self, addresses: Iterable[str], how: str) -> None:
         for address in addresses:
             if proc := self._procs.pop(address, None):
-                self._capture.close(address)
+                self._capture.close(address, None if proc.stop_reason else f"The process {how}.")
                 for path in (address, protocol.pipe_path(address, 1), protocol.pipe_path(address, 2)):
                     with contextlib.suppress(FileNotFoundError):
                         os.unlink(path)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import os
 import site
@@ -14,19 +15,23 @@ from pathlib import Path
 from typing import NamedTuple
 
 from monarch.hosts import interpreter
+from monarch.logs import catalog
 from monarch.logs.listen import Listeners
 from monarch.logs.printer import Printer
+from monarch.logs.terminal import interactive_shell
 from monarch.runtime import addresses, calls, messages
 from monarch.runtime import future as futures
 from monarch.runtime.dispatch import Dispatcher
 from monarch.runtime.future import Future
 from monarch.runtime.liveness import ProcessId
-from monarch.runtime.messages import VERSION, Environment
+from monarch.runtime.messages import VERSION, Environment, NewLog
 from monarch.runtime.node import Node, local_node
+from monarch.runtime.shape import Extent
 
 STOP_GRACE = 10.0
 _EXIT_GRACE = 3.5
 _OWN_ACTOR_SECONDS = 0.5
+_FLUSH_SECONDS = 3.0
 
 
 class Program(NamedTuple):
@@ -74,8 +79,11 @@ class HostClient:
         self._stop_at_exit: set[tuple[str, ...]] = set()
         self._agent = addresses.agent_of(node.address)
         self._launching = threading.Lock()
+        self._mesh_numbers = itertools.count(1)
         if messages.Spawn not in node.handlers:  # A script or kernel can hold actors too, such as the debugger's.
             node.on_close.append(functools.partial(Dispatcher(node).stop, _OWN_ACTOR_SECONDS))
+            if shell := interactive_shell():
+                shell.events.register("post_run_cell", lambda _: self._show_output())
         node.on_close.append(self._close)
 
     def agent(self) -> str:
@@ -84,20 +92,28 @@ class HostClient:
                 self._agent = self._launch_agent()
             return self._agent
 
-    def start(self, procs: tuple[str, ...], environment: Environment, listener_id: int) -> None:
-        self._node.send(_agent_of(procs), messages.StartProcs(procs, self._node.address, listener_id, environment))
+    def start(
+        self, procs: tuple[str, ...], environment: Environment, listener_id: int, log: NewLog, is_service: bool = False
+    ) -> None:
+        request = messages.StartProcs(procs, self._node.address, listener_id, environment, log, is_service)
+        self._node.send(_agent_of(procs), request)
 
-    def start_printed(self, count: int, environment: Environment, service: str | None = None) -> tuple[str, ...]:
-        """Start procs whose output this process prints.
+    def start_printed(self, extent: Extent, environment: Environment) -> tuple[str, ...]:
+        """Start procs whose output this process prints. Their log is named after this program."""
+        number = next(self._mesh_numbers)
+        name = program_name() + f".{number}" * (number > 1)
+        procs = addresses.new_procs(self.agent(), extent.nelements)
+        listener_id = self._printed[procs] = self.printer.add(len(procs), name)
+        self._stop_at_exit.add(procs)
+        self._announce()
+        self.start(procs, environment, listener_id, catalog.new_log(name, dict(extent.dims)))
+        return procs
 
-        A `service` is labelled with that name. It may be kept, so it is left to the agent to stop it at exit.
-        """
-        procs = addresses.new_procs(self.agent(), count)
-        listener_id = self._printed[procs] = self.printer.add(count, service)
-        if service is None:
-            self._stop_at_exit.add(procs)
-            self._announce()
-        self.start(procs, environment, listener_id)
+    def start_service(self, environment: Environment, log: NewLog) -> tuple[str, ...]:
+        """Start one proc, which holds a log open. It may be kept, so it is left to the agent to stop it at exit."""
+        procs = addresses.new_procs(self.agent(), 1)
+        listener_id = self._printed[procs] = self.printer.add(1, Path(log.folder).name)
+        self.start(procs, environment, listener_id, log, is_service=True)
         return procs
 
     def stop(self, procs: tuple[str, ...], reason: str, grace: float = STOP_GRACE) -> Future[None]:
@@ -127,17 +143,42 @@ class HostClient:
             lambda reply_to, reply_id, _: messages.Keep(proc, reply_to, reply_id),
         )
 
-    def listen(self, procs: Sequence[str], listener_id: int) -> None:
+    def listen(self, procs: Sequence[str], listener_id: int, log: NewLog) -> None:
         """Take over the output of procs, numbered as they are given."""
-        request = messages.Listen(tuple(procs), tuple(range(len(procs))), self._node.address, listener_id)
+        request = messages.Listen(tuple(procs), tuple(range(len(procs))), self._node.address, listener_id, log)
         self._node.send(_agent_of(procs), request)
 
-    def drain(self, procs: Sequence[str]) -> Future[None]:
+    def drain(self, procs: Sequence[str], ends_cell: bool = False) -> Future[None]:
         """Done when all that the procs have written so far has been passed to its listener."""
         return calls.request(
             calls.single("drain", _agent_of(procs)),
-            lambda reply_to, reply_id, _: messages.Drain(tuple(procs), reply_to, reply_id),
+            lambda reply_to, reply_id, _: messages.Drain(tuple(procs), ends_cell, reply_to, reply_id),
         )
+
+    def set_printing(
+        self, procs: tuple[str, ...], ranks: Sequence[int], is_streamed: bool, window: float | None
+    ) -> Future[None]:
+        """What the ranks wrote before this is printed as before, and what they write after it in the new way."""
+        if procs not in self._printed and (window or not is_streamed):
+            raise ValueError(
+                "Only the process that spawned a mesh, and so prints its output, can hide or summarise it."
+            )
+        applied: Future[None] = futures.pending()
+
+        def apply() -> None:
+            self.printer.configure(self._printed.get(procs, 0), ranks, is_streamed, window)
+            self.printer.soon(lambda: futures.settle(applied, lambda: None))
+
+        self.drain(procs).when_done(apply)
+        return applied
+
+    def _show_output(self) -> None:
+        """After a cell. Output that came any later would land in the next cell, or in none."""
+        if meshes := list(self._stop_at_exit):
+            with contextlib.suppress(TimeoutError, KeyboardInterrupt):
+                for drained in [self.drain(procs) for procs in meshes]:
+                    drained.exception(_FLUSH_SECONDS)
+                self.printer.flush()
 
     def _announce(self) -> None:
         """Let `monarch debug` find this program, for as long as it has procs."""

@@ -14,7 +14,7 @@ import sys
 import threading
 from typing import NoReturn
 
-from monarch.logs.capture import flush_streams
+from monarch.logs.tagging import flush_streams
 from monarch.runtime.node import close_local_node
 
 _THREAD_SECONDS = 0.75

@@ -12,10 +12,11 @@ import threading
 from typing import NoReturn
 
 from monarch.hosts import finalize
+from monarch.logs import tagging
 from monarch.runtime import node as nodes
 from monarch.runtime.dispatch import Dispatcher
 from monarch.runtime.memory import libc
-from monarch.runtime.messages import Shutdown
+from monarch.runtime.messages import SetLogLevel, Shutdown
 
 DEBUGGER_HOOK = "monarch.debugger.hook"
 """By name, as the debugger is built on this package."""
@@ -34,6 +35,7 @@ def prepare_streams() -> None:
 
 def main(address: str) -> NoReturn:
     prepare_streams()
+    tagging.install()
     _reseed()
     gc.enable()
     importlib.import_module(DEBUGGER_HOOK).install()
@@ -54,6 +56,7 @@ def main(address: str) -> NoReturn:
             threading.Thread(target=stop, args=shutdown, name="monarch-stop", daemon=True).start()
 
     node.handlers[Shutdown] = on_shutdown
+    node.handlers[SetLogLevel] = lambda request: tagging.set_level(request.level)
     nodes.install(node)
     dispatcher.lend_main_thread()
     finalize.exit_proc()

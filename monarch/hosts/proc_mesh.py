@@ -1,14 +1,19 @@
 """Meshes of hosts and of procs."""
 
+import logging
+import math
 import sys
 from collections.abc import Mapping
 from typing import Any, Self, TypeVar
 
 from monarch.hosts import limits
+from monarch.hosts.change import Change
 from monarch.hosts.client import current_environment, host_client
 from monarch.runtime import actor_mesh, calls
 from monarch.runtime.actor import Actor
 from monarch.runtime.future import Creation, Future
+from monarch.runtime.messages import SetLogLevel
+from monarch.runtime.node import local_node
 from monarch.runtime.port import Port
 from monarch.runtime.serialize import Payload, dump
 from monarch.runtime.shape import Extent, MeshView, Shape
@@ -63,6 +68,27 @@ class ProcMesh(MeshView, Creation):
         self._stopped = self._stopped or host_client().stop(self._procs, reason)
         return self._stopped
 
+    def logging_option(
+        self, stream_to_client: bool = True, aggregate_window_sec: float | None = None, level: int = logging.INFO
+    ) -> Change:
+        """Choose how the procs' output is printed, and set their `logging` level. The log keeps all of it.
+
+        With a window, similar lines are summarised once in that many seconds. It takes effect at once; `await`,
+        `.get()` and `asyncio.run` wait until it has.
+        """
+        if aggregate_window_sec is not None and not stream_to_client:
+            raise RuntimeError("Cannot set aggregate_window_sec without streaming: pass stream_to_client=True.")
+        if aggregate_window_sec is not None and not 0 <= aggregate_window_sec < math.inf:
+            raise ValueError(f"aggregate_window_sec must be a number of seconds, or None, not {aggregate_window_sec}.")
+        if not isinstance(level, int) or not 0 <= level <= 255:
+            raise ValueError(f"level must be a number from 0 to 255, such as logging.INFO, not {level!r}.")
+        if self._stopped:
+            raise RuntimeError("`ProcMesh` has already been stopped")
+        printing = host_client().set_printing(self._procs, self._shape.ranks, stream_to_client, aggregate_window_sec)
+        for address in self.addresses:
+            local_node().send(address, SetLogLevel(level))
+        return Change([printing, self.initialized])
+
     def _view(self, shape: Shape) -> Self:
         return type(self)(shape, self._procs, self._directory)
 
@@ -87,7 +113,7 @@ class HostMesh(MeshView):
         extent = checked_extent({**self.sizes, **(per_host or {})})
         preload: list[str] = [module for module in ("torch", "torch._dynamo") if module in sys.modules]
         preload += ["monarch.collectives.c10d_hooks"] if preload else []  # Each proc would otherwise load it.
-        procs = host_client().start_printed(extent.nelements, current_environment(preload))
+        procs = host_client().start_printed(extent, current_environment(preload))
         return ProcMesh(Shape.whole(extent), procs, is_owner=True)
 
     def _view(self, shape: Shape) -> Self:

@@ -1,1 +1,1 @@
-"""What procs print: merging equal lines, and showing them with their ranks."""
+"""What procs print: capturing it, storing it, merging equal lines, and showing them with their ranks."""

@@ -4,42 +4,43 @@ The agent reads the pipes. A reader inside the proc would deadlock when native c
 the GIL.
 """
 
-import contextlib
-import ctypes
+import logging
 import os
 import selectors
-import sys
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
-from monarch.runtime.messages import Message, Output
+from monarch.logs import store
+from monarch.logs.format import DISPLAY, NO_RANK, STDERR, STDOUT, TRACE, Chunk
+from monarch.logs.source import Source
+from monarch.logs.store import LogWriter
+from monarch.runtime.messages import Message, NewLog, Output, Unfinished
 
 _READ_SIZE = 1 << 20
 _MOST_IN_FLIGHT = 4 << 20
-_fflush = ctypes.CDLL(None).fflush
-
-
-def flush_streams() -> None:
-    """In a proc: push all that Python and C have buffered into the pipes."""
-    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-        with contextlib.suppress(OSError, ValueError, AttributeError):  # User code may close or replace them.
-            stream.flush()  # type: ignore[union-attr]
-    _fflush(None)
+_EXPIRY_SECONDS = 600
 
 
 class Listener(NamedTuple):
-    address: str
+    address: str | None
+    """None once it has gone. The log goes on."""
     listener_id: int
     rank: int
+    log: NewLog
 
 
-@dataclass
-class _Source:
+@dataclass(eq=False)
+class _Proc:
     pipes: dict[int, int]
     """The pipe for each of the proc's descriptors."""
     listeners: list[Listener] = field(default_factory=list)
     """The last one gets the output, and the one before it takes over when it has gone."""
+    source: Source = field(default_factory=Source)
+    unfinished: Unfinished = field(default_factory=list)
+    """As the listener last heard."""
     is_read: bool = False
 
 
@@ -49,38 +50,52 @@ class Capture:
     def __init__(self, agent: str, send: Callable[[str, Message], None]) -> None:
         self._agent, self._send = agent, send
         self._selector = selectors.DefaultSelector()
-        self._sources: dict[str, _Source] = {}
+        self._procs: dict[str, _Proc] = {}
         self._in_flight: dict[str, int] = {}
+        self._writers: dict[NewLog, LogWriter] = {}
+        self._next_expiry = 0.0
 
     def fileno(self) -> int:
         return self._selector.fileno()
 
-    def open(self, proc: str, paths: dict[int, str]) -> None:
-        source = self._sources[proc] = _Source({})
+    def open(self, address: str, paths: dict[int, str], listener: Listener) -> None:
+        proc = self._procs[address] = _Proc({})
+        self._add_listener(proc, listener)
         for descriptor, path in paths.items():
             os.mkfifo(path, 0o600)
             # Opened for writing too, so that it is never at its end.
-            source.pipes[descriptor] = os.open(path, os.O_RDWR | os.O_NONBLOCK)
+            proc.pipes[descriptor] = os.open(path, os.O_RDWR | os.O_NONBLOCK)
+        self._pace(proc)
 
-    def close(self, proc: str) -> None:
-        self.drain([proc])
-        if source := self._sources.pop(proc, None):
-            self._set_reading(source, False)
-            for pipe in source.pipes.values():
+    def close(self, address: str, death: str | None) -> None:
+        """`death` is how the proc ended, if nobody had asked it to."""
+        if proc := self._procs.pop(address, None):
+            self._read(proc, proc.pipes)
+            proc.source.finish()
+            self._forward([proc])
+            _, _, rank, log = proc.listeners[-1]
+            if death and rank != NO_RANK:
+                self._writers[log].write([Chunk(time.time(), rank, TRACE, logging.ERROR, 0, "", f"{death}\n")])
+            self._set_reading(proc, False)
+            for pipe in proc.pipes.values():
                 os.close(pipe)
+            self._close_unused_logs()
 
-    def listen(self, proc: str, listener: Listener) -> None:
-        if source := self._sources.get(proc):
-            self.drain([proc])
-            source.listeners.append(listener)
-            self._pace(source)
+    def listen(self, address: str, listener: Listener) -> None:
+        if proc := self._procs.get(address):
+            self.drain([address])
+            self._add_listener(proc, listener)
+            self._pace(proc)
 
     def forget(self, address: str) -> None:
         """A process has gone, and listens no more."""
         self._in_flight.pop(address, None)
-        for source in self._sources.values():
-            source.listeners = [each for each in source.listeners if each.address != address]
-            self._pace(source)
+        for proc in self._procs.values():
+            if any(each.address == address for each in proc.listeners):
+                others = [each for each in proc.listeners if each.address != address]
+                proc.listeners = others or [proc.listeners[-1]._replace(address=None)]
+                self._pace(proc)
+        self._close_unused_logs()
 
     def taken(self, address: str, size: int) -> None:
         if address in self._in_flight:
@@ -88,46 +103,89 @@ class Capture:
 
     def read_ready(self) -> bool:
         """Forward what can be read now. Returns whether a pipe was close to full."""
-        return self._forward([key.data for key, _ in self._selector.select(0)]) > 32 << 10
+        ready = [key.data for key, _ in self._selector.select(0)]
+        largest = max((self._read(proc, [descriptor]) for proc, descriptor in ready), default=0)
+        self._forward({proc: None for proc, _ in ready})
+        return largest > 32 << 10
 
-    def drain(self, procs: Iterable[str]) -> None:
-        sources = filter(None, map(self._sources.get, procs))
-        self._forward([(source, descriptor) for source in sources for descriptor in source.pipes])
+    def drain(self, addresses: Iterable[str], ends_cell: bool = False) -> None:
+        procs = list(filter(None, map(self._procs.get, addresses)))
+        for proc in procs:
+            self._read(proc, proc.pipes)
+            if ends_cell:
+                proc.source.end_cell()
+        self._forward(procs)
 
-    def _forward(self, pipes: list[tuple[_Source, int]]) -> int:
-        batches: dict[tuple[str, int], list[tuple[int, int, bytes]]] = {}
+    def tick(self) -> None:
+        settling = [proc for proc in self._procs.values() if proc.source.is_settling and proc.is_read]
+        for proc in settling:
+            self._read(proc, proc.pipes)
+            proc.source.settle()
+        self._forward(settling)
+        if self._writers and time.monotonic() > self._next_expiry:
+            self._next_expiry = time.monotonic() + _EXPIRY_SECONDS
+            for root in {Path(log.folder).parent for log in self._writers}:
+                store.expire(root)
+
+    def _add_listener(self, proc: _Proc, listener: Listener) -> None:
+        proc.listeners.append(listener)
+        if listener.log not in self._writers:
+            self._writers[listener.log] = LogWriter(listener.log)
+
+    def _close_unused_logs(self) -> None:
+        used = {listener.log for proc in self._procs.values() for listener in proc.listeners}
+        for log in self._writers.keys() - used:
+            self._writers.pop(log).close()
+
+    def _read(self, proc: _Proc, descriptors: Iterable[int]) -> int:
         largest = 0
-        for source, descriptor in pipes:
+        for descriptor in descriptors:
             try:
-                data = os.read(source.pipes[descriptor], _READ_SIZE)
+                data = os.read(proc.pipes[descriptor], _READ_SIZE)
             except BlockingIOError:
                 continue
             largest = max(largest, len(data))
-            if source.listeners:
-                address, listener_id, rank = source.listeners[-1]
-                batches.setdefault((address, listener_id), []).append((rank, descriptor, data))
-        for (address, listener_id), chunks in batches.items():
-            self._send(address, Output(self._agent, listener_id, chunks))
-            self._count(address, sum(len(data) for _, _, data in chunks))
+            proc.source.feed(descriptor, data)
         return largest
+
+    def _forward(self, procs: Iterable[_Proc]) -> None:
+        batches: dict[tuple[str | None, int, NewLog], tuple[list[Chunk], dict[int, Unfinished]]] = {}
+        for proc in procs:
+            written, unfinished = proc.source.take(), proc.source.unfinished()
+            if written or unfinished != proc.unfinished:
+                address, listener_id, rank, log = proc.listeners[-1]
+                chunks, changes = batches.setdefault((address, listener_id, log), ([], {}))
+                chunks += [Chunk(when, rank, *tag, text) for when, tag, text in written]
+                if unfinished != proc.unfinished:
+                    changes[rank] = proc.unfinished = unfinished
+        for (address, listener_id, log), (chunks, changes) in batches.items():
+            writer = self._writers[log]
+            if stored := [chunk for chunk in chunks if chunk.stream != DISPLAY]:
+                writer.write(stored)
+            shown = [chunk for chunk in chunks if chunk.stream in (STDOUT, STDERR, DISPLAY)]
+            if address and (shown or changes):
+                size = sum(len(chunk.text) + 100 for chunk in shown) + 100 * len(changes)
+                self._send(
+                    address, Output(self._agent, listener_id, list(map(tuple, shown)), changes, size, writer.problem)
+                )
+                self._count(address, size)
 
     def _count(self, address: str, size: int) -> None:
         before = self._in_flight.get(address, 0)
         self._in_flight[address] = before + size
         if (before > _MOST_IN_FLIGHT) != (before + size > _MOST_IN_FLIGHT):
-            for source in self._sources.values():
-                self._pace(source)
+            for proc in self._procs.values():
+                self._pace(proc)
 
-    def _pace(self, source: _Source) -> None:
+    def _pace(self, proc: _Proc) -> None:
         """A proc whose listener is behind waits on its pipe, as it would on a slow terminal."""
-        behind = bool(source.listeners) and self._in_flight.get(source.listeners[-1].address, 0) > _MOST_IN_FLIGHT
-        self._set_reading(source, not behind)
+        self._set_reading(proc, self._in_flight.get(proc.listeners[-1].address or "", 0) <= _MOST_IN_FLIGHT)
 
-    def _set_reading(self, source: _Source, reading: bool) -> None:
-        if reading != source.is_read:
-            source.is_read = reading
-            for descriptor, pipe in source.pipes.items():
+    def _set_reading(self, proc: _Proc, reading: bool) -> None:
+        if reading != proc.is_read:
+            proc.is_read = reading
+            for descriptor, pipe in proc.pipes.items():
                 if reading:
-                    self._selector.register(pipe, selectors.EVENT_READ, (source, descriptor))
+                    self._selector.register(pipe, selectors.EVENT_READ, (proc, descriptor))
                 else:
                     self._selector.unregister(pipe)

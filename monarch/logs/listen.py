@@ -5,8 +5,6 @@ from collections.abc import Callable
 from monarch.runtime.messages import Output, OutputTaken
 from monarch.runtime.node import Node
 
-Chunks = list[tuple[int, int, bytes]]
-
 ROUND_SECONDS = 0.1
 """How often mergers are asked for their lines."""
 
@@ -29,7 +27,7 @@ class Listeners:
         return listener_id
 
     def acknowledge(self, output: Output) -> None:
-        size = self._unacknowledged.pop(output.agent, 0) + sum(len(data) for _, _, data in output.chunks)
+        size = self._unacknowledged.pop(output.agent, 0) + output.size
         if size < _ACKNOWLEDGE_EVERY:
             self._unacknowledged[output.agent] = size
         else:

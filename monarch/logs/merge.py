@@ -4,14 +4,12 @@ Only identical lines merge, and no rank's lines are reordered. So the lines whos
 exactly that rank's output.
 """
 
-import codecs
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from monarch.logs.format import NO_RANK
 from monarch.runtime.selector import label_of
-
-LONGEST_LINE = 1 << 20
 
 _Ranks = tuple[int, ...]
 
@@ -20,10 +18,14 @@ class Block(NamedTuple):
     """Consecutive lines that the same ranks printed."""
 
     ranks: _Ranks
+    """Empty for words of our own."""
     lines: list[str]
+    remark: str = ""
+    """Goes between the label and each line."""
 
-    def text(self, label: str | None = None) -> str:
-        prefix = f"[{label or label_of(self.ranks)}] "
+    def text(self) -> str:
+        label = "coordinator" if self.ranks == (NO_RANK,) else label_of(self.ranks)
+        prefix = f"[{label}] {self.remark}" if self.ranks else ""
         return prefix + f"\n{prefix}".join(self.lines) + "\n"
 
 
@@ -78,70 +80,37 @@ def _join_neighbours(blocks: Iterable[Block]) -> Iterator[Block]:
         yield joined
 
 
-class _Lines:
-    """One rank's stream, cut into lines."""
-
-    def __init__(self) -> None:
-        self.complete: list[str] = []
-        self.waited = 0
-        self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
-        self._partial = ""
-
-    def feed(self, data: bytes, final: bool = False) -> None:
-        text = self._partial + self._decoder.decode(data, final)
-        *lines, self._partial = text.split("\n")
-        if "\r" in text:
-            lines = [_overwritten(line) for line in lines]
-            self._partial = _overwritten(self._partial) + ("\r" if self._partial.endswith("\r") else "")
-        self.complete += lines
-        if self._partial and (final or len(self._partial) > LONGEST_LINE):
-            self.complete.append(_overwritten(self._partial))
-            self._partial = ""
-
-
-def _overwritten(line: str) -> str:
-    """What a progress bar leaves of a line. A carriage return would wipe out the label."""
-    return line.rstrip("\r").rpartition("\r")[2]
-
-
 class StreamMerger:
     """One stream of several ranks. A line waits one round of `take` for the other ranks to print it too."""
 
     def __init__(self, expected: Collection[int]) -> None:
-        self._expected = set(expected)
-        self._ranks: dict[int, _Lines] = {}
+        self._expected = expected
+        self._lines: dict[int, list[str]] = {}
+        self._waited: dict[int, int] = {}
 
     @property
     def is_waiting(self) -> bool:
-        return any(lines.complete for lines in self._ranks.values())
+        return bool(self._lines)
 
-    def feed(self, rank: int, data: bytes) -> None:
-        if rank not in self._ranks:
-            self._ranks[rank] = _Lines()
-        self._ranks[rank].feed(data)
+    def feed(self, rank: int, lines: list[str]) -> None:
+        self._lines.setdefault(rank, []).extend(lines)
 
     def take(self) -> list[Block]:
         """The lines that have waited a round, and those that every expected rank has printed."""
         taken: list[Block] = []
-        for block in self._merge():
-            overdue = any(lines.waited > 0 for lines in self._ranks.values())
-            if not overdue and not self._expected.issubset(block.ranks):
+        counts: Counter[int] = Counter()
+        overdue = sum(self._waited.values())
+        for block in merge(self._lines):
+            if not overdue and not set(block.ranks).issuperset(self._expected):
                 break
             taken.append(block)
             for rank in block.ranks:
-                self._ranks[rank].waited -= len(block.lines)
-                del self._ranks[rank].complete[: len(block.lines)]
-        for lines in self._ranks.values():
-            lines.waited = len(lines.complete)
+                overdue -= max(0, min(len(block.lines), self._waited.get(rank, 0) - counts[rank]))
+                counts[rank] += len(block.lines)
+        self._lines = {rank: rest for rank, lines in self._lines.items() if (rest := lines[counts[rank] :])}
+        self._waited = {rank: len(lines) for rank, lines in self._lines.items()}
         return taken
 
     def finish(self) -> list[Block]:
-        """Everything, unfinished lines too."""
-        for lines in self._ranks.values():
-            lines.feed(b"", final=True)
-        blocks = self._merge()
-        self._ranks.clear()
-        return blocks
-
-    def _merge(self) -> list[Block]:
-        return list(merge({rank: lines.complete for rank, lines in self._ranks.items()}))
+        lines, self._lines, self._waited = self._lines, {}, {}
+        return list(merge(lines))

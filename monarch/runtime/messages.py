@@ -98,6 +98,13 @@ class Environment(NamedTuple):
     package_times: tuple[int, ...]
 
 
+class NewLog(NamedTuple):
+    """A log for an agent to create, unless it is writing it already."""
+
+    folder: str
+    description: str
+
+
 class StartProcs(NamedTuple):
     """Asks an agent for procs that live as long as `owner`, which also gets their output."""
 
@@ -105,6 +112,9 @@ class StartProcs(NamedTuple):
     owner: str
     listener_id: int
     environment: Environment
+    log: NewLog
+    is_service: bool
+    """They are not ranks of the mesh that the log is about."""
 
 
 class StopProcs(NamedTuple):
@@ -132,14 +142,28 @@ class Listen(NamedTuple):
     ranks: tuple[int, ...]
     listener: str
     listener_id: int
+    log: NewLog
+
+
+class SetLogLevel(NamedTuple):
+    level: int
+
+
+Unfinished = list[tuple[int, str]]
+"""A proc's lines that have no end yet, such as progress bars, each after the number of its cell."""
 
 
 class Output(NamedTuple):
-    """What procs wrote, as (rank, descriptor, data)."""
+    """What procs wrote."""
 
     agent: str
     listener_id: int
-    chunks: list[tuple[int, int, bytes]]
+    chunks: list[tuple[Any, ...]]
+    """The fields of each `logs.format.Chunk`."""
+    unfinished: dict[int, Unfinished]
+    """Of the ranks for which that has changed."""
+    size: int
+    log_problem: str
 
 
 class OutputTaken(NamedTuple):
@@ -153,6 +177,7 @@ class Drain(NamedTuple):
     """Asks an agent to send all that procs have written so far, and then to reply."""
 
     procs: tuple[str, ...]
+    ends_cell: bool
     reply_to: str
     reply_id: int
 
@@ -174,6 +199,7 @@ Message = (
     | Output
     | OutputTaken
     | Drain
+    | SetLogLevel
 )
 
 _KINDS = Message.__args__

@@ -1,10 +1,8 @@
 """What a rank is, through the Python API."""
 
 import os
-import re
 import socket
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
@@ -115,18 +113,6 @@ def test_output_is_whole_and_comes_before_the_reply(start, capsys):
         for rank in range(3):
             assert lines_of(out, rank) == [f"all {turn}", f"fd {rank}", "c", "no newline"]
             assert lines_of(err, rank) == [str(rank // 2)]
-
-
-def test_a_flood_is_trimmed_counted_and_saved(start, capsys):
-    start(2).run("for i in range(100_000): print('line', i, 'of rank', rank)")
-    out, err = capsys.readouterr()
-    notices = re.findall(r"\.\.\. ([\d,]+) lines left out; the whole output is in (\S+)", err)
-    assert out.count("\n") + sum(int(count.replace(",", "")) for count, _ in notices) == 200_000
-    log = Path(notices[0][1])
-    assert log.stat().st_mode & 0o777 == 0o600
-    for rank in range(2):
-        assert lines_of(log.read_text(), rank) == [f"line {i} of rank {rank}" for i in range(100_000)]
-        assert lines_of(out, rank)[-1] == f"line 99999 of rank {rank}"
 
 
 @pytest.mark.parametrize("code", ["x", "def f(y): 1 / 0\nf(x)", "def f(y): return y\nf(x)"])

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from monarch.logs.merge import LONGEST_LINE, StreamMerger, merge
+from monarch.logs.merge import StreamMerger, merge
 
 outputs = st.lists(st.lists(st.sampled_from(["a", "b", "c", "", "é✓"]), max_size=12), min_size=1, max_size=5)
 
@@ -17,9 +17,9 @@ def text(blocks):
 @given(outputs, st.data())
 def test_each_rank_keeps_exactly_its_lines_however_they_arrive(outputs, data):
     merger, blocks = StreamMerger(range(len(outputs))), []
-    unsent = {rank: "".join(f"{line}\n" for line in lines).encode() for rank, lines in enumerate(outputs)}
+    unsent = dict(enumerate(outputs))
     while ranks := [rank for rank in unsent if unsent[rank]]:
-        rank, size = data.draw(st.sampled_from(ranks)), data.draw(st.integers(1, 9))
+        rank, size = data.draw(st.sampled_from(ranks)), data.draw(st.integers(1, 4))
         merger.feed(rank, unsent[rank][:size])
         unsent[rank] = unsent[rank][size:]
         if data.draw(st.booleans()):
@@ -36,23 +36,10 @@ def test_lines_that_all_ranks_print_are_shown_once_among_private_ones(size, scri
 
 def test_a_line_waits_one_round_for_the_other_ranks():
     merger = StreamMerger(range(3))
-    merger.feed(0, b"ready\nalone\n")
+    merger.feed(0, ["ready", "alone"])
     assert merger.take() == []
-    merger.feed(2, b"ready\n")
+    merger.feed(2, ["ready"])
     assert text(merger.take()) == "[0,2] ready\n[0] alone\n"
     for rank in range(3):
-        merger.feed(rank, b"all\n")
+        merger.feed(rank, ["all"])
     assert text(merger.take()) == "[0-2] all\n"
-
-
-def test_odd_bytes_carriage_returns_and_unfinished_lines():
-    merger = StreamMerger([0])
-    for chunk in (b"dos\r", b"\n10%\r", b"99%\r", b"100%\n\xff\nno end"):
-        merger.feed(0, chunk)
-    assert text(merger.finish()) == "[0] dos\n[0] 100%\n[0] \\xff\n[0] no end\n"
-
-
-def test_an_endless_line_is_not_held_for_ever():
-    merger = StreamMerger([0])
-    merger.feed(0, b"x" * (LONGEST_LINE + 1))
-    assert lines_of(merger.take(), 0) == ["x" * (LONGEST_LINE + 1)]

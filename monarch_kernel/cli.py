@@ -124,3 +124,7 @@ def install_kernel(sys_prefix: bool, prefix: str | None, name: str) -> None:
         except ValueError as error:
             raise click.BadParameter(str(error), param_hint="--name") from None
     click.echo(f"Installed the kernel {spec['display_name']} in {place}")
+
+
+if __name__ == "__main__":
+    main(prog_name="monarch")

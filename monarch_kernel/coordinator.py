@@ -163,7 +163,12 @@ class Coordinator(Actor):
 
     @concurrent_endpoint
     async def restart(
-        self, front_end: Port[Event], ranks: Sequence[int], environment: Environment, label: int, follower: Port[Event]
+        self,
+        front_end: Port[Event],
+        ranks: Sequence[int],
+        environment: Environment,
+        label: int,
+        follower: Port[Event] | None,
     ) -> Report:
         self._admit(front_end, ())
         ranks = self._foreman.plan_restart(ranks)

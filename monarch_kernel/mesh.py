@@ -216,9 +216,15 @@ class Mesh:
     def status(self) -> list[RankStatus]:
         return self._link.answer(self._coordinator.status.call_one())
 
-    def restart(self, *, ranks: Ranks = None) -> None:
-        """Replace the processes of some ranks, or all. The other ranks keep their variables and groups."""
+    def restart(self, *, ranks: Ranks = None, quiet: bool = False) -> None:
+        """Replace the processes of some ranks, or all. The other ranks keep their variables and groups.
+
+        With `quiet`, what setup cells print goes only to the log, so another thread may be following a cell.
+        """
         link, chosen, environment = self._link, self._select(ranks)[0], environment_for(self._spec)
+        if quiet:
+            report = link.answer(self._coordinator.restart.call_one(link.port, chosen, environment, 0, None))
+            return self._conclude(report)
         restart, label = self._coordinator.restart, link.label_cell()
         self._conclude(link.follow(lambda follower: restart.call_one(link.port, chosen, environment, label, follower)))
 

@@ -29,8 +29,8 @@ _unnamed: Mesh | None = None
 
 
 def attached() -> list[Mesh]:
-    for key in [key for key, mesh in _meshes.items() if mesh.has_ended]:
-        del _meshes[key]
+    for key in [key for key, mesh in _meshes.copy().items() if mesh.has_ended]:  # The panel's threads call this too.
+        _meshes.pop(key, None)
     return list(_meshes.values())
 
 

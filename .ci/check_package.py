@@ -3,6 +3,7 @@
 Run it with the development environment's Python. The wheel is built from the working tree, and git installs HEAD.
 """
 
+import importlib.metadata
 import json
 import os
 import shlex
@@ -13,6 +14,7 @@ import tempfile
 import tomllib
 import venv
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import nbformat
@@ -52,6 +54,13 @@ class Installation:
 
     def pip(self, *arguments: str | Path) -> None:
         self.run(self.python, "-m", "pip", *arguments)
+
+    def files(self) -> dict[str, bytes]:
+        """What pip has installed of this package, less its notes on where that came from."""
+        folders = list(map(str, self.prefix.glob("lib/python*/site-packages")))
+        (package,) = importlib.metadata.distributions(name=NAME, path=folders)
+        notes = ("RECORD", "direct_url.json")
+        return {str(file): file.read_binary() for file in package.files or () if file.name not in notes}
 
 
 def run(*command: str | Path, cwd: Path, environment: dict[str, str] | None = None) -> str:
@@ -147,19 +156,23 @@ def write_notebook(path: Path) -> Path:
 
 def main() -> None:
     # Under /tmp, since the path of a Unix socket must be short.
-    with tempfile.TemporaryDirectory(prefix="mp", dir="/tmp") as folder:
+    with tempfile.TemporaryDirectory(prefix="mp", dir="/tmp") as folder, ThreadPoolExecutor() as pool:
         scratch = Path(folder).resolve()
-        wheel = build_wheel(scratch)
-        check_contents(wheel)
-        notebook = write_notebook(scratch / "check.ipynb")
+        building = pool.submit(build_wheel, scratch)
         installation, pins = Installation(scratch), lower_bounds()
         # Compiling all of torch takes longer than compiling the parts that get imported.
         installation.pip("install", "--no-compile", *pins, "nbclient")
+        check_contents(wheel := building.result())
+        notebook, checked = write_notebook(scratch / "check.ipynb"), None
         for source in (wheel, f"git+{CHECKOUT.as_uri()}"):
-            installation.pip("install", source, *pins)
-            check_commands(installation)
-            check_bundled_kernel(installation, notebook)
-            check_exported_kernel(installation, notebook)
+            installation.pip("install", "--no-compile", source, *pins)
+            # The same bytes in the same places would only behave the same again.
+            if (files := installation.files()) != checked:
+                checked = files
+                check_commands(installation)
+                kernels = (check_bundled_kernel, check_exported_kernel)
+                for running in [pool.submit(check, installation, notebook) for check in kernels]:
+                    running.result()
             installation.pip("uninstall", "--yes", NAME)
             require(not (installation.prefix / KERNELSPEC).exists(), "uninstalling left the kernelspec behind")
     print("The wheel and the git URL both install and work, on the lower bounds.")

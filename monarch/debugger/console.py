@@ -83,7 +83,7 @@ class Console:
 
     def catch_up(self) -> None:
         """Show what has happened since the last command."""
-        news: list[Reply] = [self._news.get().load() for _ in range(self._news.qsize())]
+        news = self._unread()
         self.sessions = self._controller.sessions.call_one().get()
         self._show(news)
 
@@ -114,6 +114,9 @@ class Console:
         self._news.put(payload)
         self.on_news()
 
+    def _unread(self) -> list[Reply]:
+        return [self._news.get().load() for _ in range(self._news.qsize())]
+
     def _wait_for_arrivals(self) -> None:
         """Ranks reach a breakpoint within moments of each other, and are best shown together."""
         for _ in range(10):
@@ -121,8 +124,7 @@ class Console:
             if not self.sessions or known == self.sessions:
                 break
             time.sleep(_ARRIVAL_SECONDS)
-        for _ in range(self._news.qsize()):
-            self._news.get()
+        self._unread()
         self.sessions = self._controller.sessions.call_one().get()
 
     def _handle(self, line: str, before_reply: Callable[[], None]) -> bool | None:
@@ -178,7 +180,7 @@ class Console:
         patience = _ATTACHED_PATIENCE if self.attached else _PATIENCE
         replies = self._controller.tell.call_one([session.key for session in sessions], line, patience).get()
         before_reply()
-        self._show(replies)
+        self._show([*replies, *self._unread()])  # A step often frees ranks that were waiting for these.
 
     def _show(self, replies: Sequence[Reply]) -> None:
         own = [reply for reply in replies if self.attached and reply.session.key == self.attached.key]

@@ -12,12 +12,15 @@ from typing import Any
 import torch
 
 _ROWS = 256
-_NUMBER_BITS, _SIZE_BITS = 20, 34
+_NUMBER_BITS, _SIZE_BITS = 20, 33  # An entry's other 11 bits are for the collective and the dtype.
 _DTYPES = sorted({each for each in vars(torch).values() if isinstance(each, torch.dtype)}, key=str)
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
 
 # The collectives in which every rank passes the same amount, and which argument that is.
-_MEASURED = {"all_reduce": 0, "broadcast": 0, "reduce": 0, "all_gather": 1, "reduce_scatter": 0}
+_MEASURED = {
+    **dict.fromkeys(["all_reduce", "broadcast", "reduce", "reduce_scatter", "scatter"], 0),
+    **dict.fromkeys(["all_gather", "gather", "all_to_all"], 1),
+}
 _NAMES = ["", *_MEASURED]
 
 
@@ -43,7 +46,7 @@ class Board:
             return
         given = arguments[_MEASURED[name]]
         tensors = [given] if isinstance(given, torch.Tensor) else given
-        if not tensors or (name == "reduce_scatter" and tensors is given):  # Those parts may be uneven.
+        if not tensors or _may_be_uneven(name, arguments):
             return
         kind = _NAMES.index(name) << 7 | _DTYPE_CODES.get(tensors[0].dtype, 0)
         position = number % (1 << _NUMBER_BITS)
@@ -63,6 +66,13 @@ class Board:
     def _row(self, number: int) -> memoryview:
         start = number % _ROWS * len(self._members)
         return self._cells[start : start + len(self._members)]
+
+
+def _may_be_uneven(name: str, arguments: tuple[Any, ...]) -> bool:
+    """These two can take a list of parts, and all_to_all can take the sizes of its parts."""
+    if name not in ("reduce_scatter", "all_to_all"):
+        return False
+    return not isinstance(arguments[0], torch.Tensor) or (name == "all_to_all" and arguments[2:4] != ([], []))
 
 
 def _describe(entry: int) -> str:

@@ -104,6 +104,9 @@ def test_ranks_that_are_out_of_step_without_any_error(mesh, code, message):
     [
         ("dist.all_reduce(torch.ones(1000 if rank else 1))", "all_reduce on 1,000 x torch.float32"),
         ("dist.all_reduce(x if rank else x.int())", "all_reduce on 2 x torch.int32"),
+        ("dist.gather(torch.ones(9) if rank else x, None if rank else [x] * 4)", "gather on 9 x"),
+        ("dist.scatter(torch.ones(1) if rank else x, None if rank else [x] * 4)", "scatter on 1 x"),
+        ("y = torch.ones(8 if rank else 4); dist.all_to_all_single(y.clone(), y)", "all_to_all on 8 x"),
         (
             "model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))\n"
             "for _ in range(3 + rank): model(x).backward()\ndist.all_reduce(x)",
@@ -115,6 +118,11 @@ def test_ranks_that_are_out_of_step_without_any_error(mesh, code, message):
 def test_unequal_collectives_kill_no_rank_and_hide_no_error(mesh, code, message):
     assert message in fails(mesh, code)
     assert mesh.run(CHECK, out=True).values() == RIGHT
+
+
+def test_parts_that_may_be_uneven_are_not_taken_for_a_mismatch(mesh):
+    code = "y = torch.zeros(10); dist.all_to_all_single(y, torch.ones(4 * (rank + 1)), [1, 2, 3, 4], [rank + 1] * 4)"
+    assert mesh.run(f"{code}; y.sum().item()", out=True).values() == [10] * 4
 
 
 def test_arguments_that_torch_refuses_leave_no_trace(mesh):

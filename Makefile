@@ -61,7 +61,8 @@ clean:
 	rm -rf .venv .venv-peers dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
 	find . -name __pycache__ -type d -prune -exec rm -rf {} +
 
-$(INSTALLED): pyproject.toml | .venv/bin/pip
+# An editable install copies the panel's bundle, so a new one is installed again.
+$(INSTALLED): pyproject.toml $(wildcard labextension/bundle/package.json) | .venv/bin/pip
 	$(BIN)/python -m pip install $(TORCH) --editable '.[dev,lab]'
 	@touch $@
 

@@ -25,6 +25,8 @@ PYPROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())
 NAME = PYPROJECT["project"]["name"]
 PACKAGES = PYPROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
 KERNELSPEC = "share/jupyter/kernels/monarch/kernel.json"
+PANEL_BUNDLE = CHECKOUT / "labextension/bundle"
+LABEXTENSION = f"share/jupyter/labextensions/{NAME}"
 COMMAND_TIMEOUT_SECONDS = 900
 ALL_REDUCE = """%%remote
 total = torch.tensor([rank + 1], device=device)
@@ -111,7 +113,13 @@ def check_contents(wheel: Path) -> None:
         for path in (CHECKOUT / package).rglob("*")
         if path.is_file() and "__pycache__" not in path.parts
     }
-    expected = sources | {f"{stem}.data/data/{KERNELSPEC}", f"{stem}.dist-info/licenses/LICENSE"}
+    panel = {
+        f"{stem}.data/data/{LABEXTENSION}/{path.relative_to(PANEL_BUNDLE).as_posix()}"
+        for path in PANEL_BUNDLE.rglob("*")
+        if path.is_file()
+    }
+    require(panel, f"{PANEL_BUNDLE} is empty")
+    expected = sources | panel | {f"{stem}.data/data/{KERNELSPEC}", f"{stem}.dist-info/licenses/LICENSE"}
     require(expected <= packed, f"the wheel lacks {sorted(expected - packed)}")
     strays = sorted(name for name in packed - expected if not name.startswith(f"{stem}.dist-info/"))
     require(not strays, f"the wheel should not hold {strays}")

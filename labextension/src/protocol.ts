@@ -69,7 +69,7 @@ export interface Requests {
   ranks: [{ mesh: string }, Rank[]];
   log: [{ mesh: string; reader: string; number: number; filter: Filter }, Batch | null];
   start: [{ size: number | null; name: string | null }, null];
-  interrupt: [{ mesh: string }, null];
+  interrupt: [{ mesh: string }, string | null];
   stacks: [{ mesh: string }, string];
   restart: [{ mesh: string; ranks: number[] | null }, null];
   stop: [{ mesh: string }, null];

@@ -4,7 +4,7 @@ import type { NotebookPanel } from '@jupyterlab/notebook';
 import { type Kernel, KernelMessage } from '@jupyterlab/services';
 import {
   addIcon,
-  closeIcon,
+  deleteIcon,
   type LabIcon,
   listIcon,
   refreshIcon,
@@ -66,7 +66,7 @@ export class MonarchPanel extends SidePanel {
       this.addButton(stopIcon, 'Interrupt the ranks', () => this.interrupt(this.view!)),
       this.addButton(listIcon, 'Show the stacks of the ranks', () => this.showStacks(this.view!)),
       this.addButton(refreshIcon, 'Restart the ranks', () => this.restart(this.view!)),
-      this.addButton(closeIcon, 'Stop the mesh', () => this.stop(this.view!)),
+      this.addButton(deleteIcon, 'Stop the mesh', () => this.stop(this.view!)),
     ];
     this.follow(null);
     void this.poll.start();

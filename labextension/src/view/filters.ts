@@ -8,7 +8,7 @@ import type { Line } from './store';
 export const NO_FILTER: Filter = { ranks: null, level: 0, stream: null, cell: null, text: '', isRegex: false };
 
 const LEVELS = { 0: 'All levels', 20: 'Info and up', 30: 'Warnings and up', 40: 'Errors and up' };
-const STREAMS = { 0: 'All streams', [STDOUT]: 'stdout', [STDERR]: 'stderr', [TRACE]: 'Failures' };
+const STREAMS = { 0: 'All streams', [STDOUT]: 'stdout', [STDERR]: 'stderr', [TRACE]: 'Log only' };
 
 export class FilterBar {
   /** The last one that was valid. */
@@ -97,7 +97,7 @@ function testFor({ ranks, level, stream, cell, text, isRegex }: Filter): (line: 
     source.level >= level &&
     (stream === null || source.stream === stream) &&
     (cell === null || source.cell === cell) &&
-    (!chosen || source.ranks.some(rank => chosen.has(rank))) &&
+    (!chosen || source.ranks.some(rank => rank < 0 || chosen.has(rank))) &&
     (!text || pattern.test(plain));
 }
 

@@ -1,5 +1,6 @@
 /** A scrolling list that makes elements only for the rows in sight. */
 
+import { NOTICE } from '../protocol';
 import { coloured } from './ansi';
 import { element } from './dom';
 import type { Fold, Row, Rows } from './rows';
@@ -9,10 +10,11 @@ const ROW_PIXELS = 19;
 const SPARE_ROWS = 8;
 const LONGEST_TEXT = 10_000;
 const LONGEST_LABEL = 12;
-/** Room for the time, the count of a fold, and the gaps. */
+/** Room for the gaps. A row that is wider still widens the list while it is in sight. */
 const MARGIN_CHARACTERS = 6;
-const STREAMS = ['notice', 'stdout', 'stderr', 'trace'];
-const GOLDEN_ANGLE = 137.5;
+const STREAMS = ['notice', 'stdout', 'stderr', 'log only'];
+/** Neighbouring ranks are far apart in colour, and none is red. */
+const HUES = [255, 150, 310, 70, 200, 340, 120, 285];
 
 interface Listener {
   onFold(fold: Fold): void;
@@ -99,10 +101,15 @@ export class RowList {
     const ranks = row.kind === 'fold' ? inOrder(row.fold.ranks.keys()) : source.ranks;
     const clock = new Date(source.time * 1000).toTimeString().slice(0, 8);
     const title = [clock, STREAMS[source.stream], ...(source.cell ? [`cell ${source.cell}`] : [])].join(', ');
-    const label = element('span', 'monarch-label', { title }, ranks.length ? `[${labelOf(ranks)}]` : '');
+    const label = element(
+      'span',
+      'monarch-label',
+      { title },
+      source.stream === NOTICE ? '' : `[${ranks[0] < 0 ? 'coordinator' : labelOf(ranks)}]`,
+    );
     if (ranks.length === 1) {
       label.classList.add('monarch-mod-single');
-      label.style.setProperty('--monarch-hue', `${250 + ranks[0] * GOLDEN_ANGLE}`);
+      label.style.setProperty('--monarch-hue', String(HUES.at(ranks[0] % HUES.length)));
     }
     const cut = text.length > LONGEST_TEXT ? ` … ${text.length - LONGEST_TEXT} more characters` : '';
     const body = element('span', 'monarch-text', {}, ...coloured(text.slice(0, LONGEST_TEXT)), cut);

@@ -484,6 +484,10 @@
   font-style: italic;
 }
 
+.monarch-row[data-stream='notice'] .monarch-time {
+  visibility: hidden;
+}
+
 .monarch-time {
   margin-right: 1ch;
   color: var(--monarch-muted);

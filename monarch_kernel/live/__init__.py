@@ -1,0 +1,51 @@
+"""The kernel's side of the log widget and of the JupyterLab panel. The browser's side is in labextension/.
+
+Both show a mesh while a cell blocks the kernel, so both work from threads. The widget can only push: what a
+browser sends to a widget waits for the cell, so the browser does the filtering. The panel asks over the control
+channel, which is never blocked. Nothing more is imported until one of them is opened.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from monarch_kernel.live import control
+
+if TYPE_CHECKING:
+    from monarch_kernel.mesh import Mesh
+
+__all__ = ["serve_panel", "show_logs"]
+
+
+def show_logs(
+    name: str,
+    folder: Path,
+    mesh: Mesh | None,
+    *,
+    ranks: Sequence[int] | None,
+    level: int,
+    cell: int | None,
+    pattern: str | None,
+) -> None:
+    """Display the log widget, with these as its first filters. `mesh` is None if it has ended."""
+    from IPython.display import display
+
+    from monarch_kernel.live.tail import Filter
+    from monarch_kernel.live.widget import LogWidget
+
+    chosen = Filter(None if ranks is None else sorted(ranks), level, None, cell, pattern or "", bool(pattern))
+    display(LogWidget(name, folder, mesh, chosen))
+
+
+def serve_panel(shell: Any) -> None:
+    """Make the kernel answer the panel. A terminal's shell has no kernel, and is left as it is."""
+    if hasattr(shell, "kernel"):
+        control.serve(shell.kernel, _answer_panel)
+
+
+def _answer_panel(action: str, parameters: dict[str, Any]) -> object:
+    from monarch_kernel.live import panel
+
+    return panel.answer(action, parameters)

@@ -20,8 +20,8 @@ def shared_variables(threads: int | None) -> dict[str, str]:
     return {**unset, "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
 
 
-def rank_variables(point: Point, address: str, port: int) -> dict[str, str]:
-    """The last dimension is the one within a host."""
+def rank_variables(point: Point, address: str, port: int, has_store: bool = True) -> dict[str, str]:
+    """The last dimension is the one within a host. Unless the address already `has_store`, rank 0 serves one."""
     size = point.extent.nelements
     local_size = point.extent.sizes[-1] if len(point) else 1
     values = {
@@ -36,8 +36,7 @@ def rank_variables(point: Point, address: str, port: int) -> dict[str, str]:
         "ROLE_NAME": "rank",
         "ROLE_RANK": point.rank,
         "ROLE_WORLD_SIZE": size,
-        # As under torchrun, the store at MASTER_PORT already exists, and rank 0 must not serve another.
-        "TORCHELASTIC_USE_AGENT_STORE": True,
+        "TORCHELASTIC_USE_AGENT_STORE": has_store,
         "TORCHELASTIC_RESTART_COUNT": 0,
         "TORCHELASTIC_MAX_RESTARTS": 0,
         "TORCHELASTIC_RUN_ID": port,

@@ -14,28 +14,40 @@ counters.add.call(2).get()
 """
 
 from monarch.debugger.client import debug_client, debug_controller
-from monarch.hosts.proc_mesh import HostMesh, ProcMesh, this_host
+from monarch.hosts.lease import shutdown_context
+from monarch.hosts.proc_mesh import HostMesh, ProcMesh, local_proc_mesh, proc_mesh, this_host, this_proc
 from monarch.runtime.actor import Actor, concurrent_endpoint, endpoint
-from monarch.runtime.actor_mesh import ActorMesh, Endpoint
+from monarch.runtime.actor_mesh import ActorMesh
+from monarch.runtime.channel import Channel, PortReceiver
 from monarch.runtime.context import Context, context, current_actor_name, current_rank, current_size
-from monarch.runtime.errors import ActorError, SupervisionError
+from monarch.runtime.controllers import get_or_spawn_controller
+from monarch.runtime.endpoints import Accumulator, Endpoint, as_endpoint, send
+from monarch.runtime.errors import ActorError, MeshFailure, SupervisionError
+from monarch.runtime.faults import unhandled_fault_hook
 from monarch.runtime.future import Future
+from monarch.runtime.port import Port
 from monarch.runtime.shape import Extent, Point
 from monarch.runtime.value_mesh import ValueMesh
 
 __all__ = [
+    "Accumulator",
     "Actor",
     "ActorError",
     "ActorMesh",
+    "Channel",
     "Context",
     "Endpoint",
     "Extent",
     "Future",
     "HostMesh",
+    "MeshFailure",
     "Point",
+    "Port",
+    "PortReceiver",
     "ProcMesh",
     "SupervisionError",
     "ValueMesh",
+    "as_endpoint",
     "concurrent_endpoint",
     "context",
     "current_actor_name",
@@ -44,5 +56,12 @@ __all__ = [
     "debug_client",
     "debug_controller",
     "endpoint",
+    "get_or_spawn_controller",
+    "local_proc_mesh",
+    "proc_mesh",
+    "send",
+    "shutdown_context",
     "this_host",
+    "this_proc",
+    "unhandled_fault_hook",
 ]

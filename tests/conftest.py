@@ -1,4 +1,5 @@
 import gc
+import queue
 import shutil
 import tempfile
 import threading
@@ -8,8 +9,9 @@ import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
+import monarch.actor
 import monarch_kernel
-from monarch.actor import this_host
+from monarch.actor import this_host, this_proc
 from monarch.runtime.node import close_local_node, local_node
 from monarch_kernel import session
 from tests import support
@@ -45,7 +47,9 @@ def private_folders():
         for name in ("XDG_STATE_HOME", "IPYTHONDIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR"):
             patch.setenv(name, str(root / name.lower()))
         patch.delenv("JPY_SESSION_NAME", raising=False)
+        patch.setattr(monarch.actor, "unhandled_fault_hook", print)  # For a failure that arrives between tests.
         this_host().spawn_procs().stop().get()  # Starts this process's own agent and threads, which last.
+        this_proc().initialized.get()  # And its route to itself.
         yield root
         close_local_node()
         support.wait_until(lambda: not support.our_processes(), what="the agent to end")
@@ -78,8 +82,16 @@ def nothing_left_behind(private_folders):
         pytest.fail(f"left behind: {found}")
 
 
+@pytest.fixture(autouse=True)
+def faults(monkeypatch):
+    """A queue of the failures that reach the root. The default hook would end the test run."""
+    failures = queue.SimpleQueue()
+    monkeypatch.setattr(monarch.actor, "unhandled_fault_hook", failures.put)
+    return failures
+
+
 @pytest.fixture
-def spawn_procs():
+def spawn_procs(faults):
     meshes = []
 
     def spawn(**sizes):

@@ -3,8 +3,7 @@
 from monarch.debugger.controller import DebugController
 from monarch.hosts.client import host_client
 from monarch.runtime import actor_mesh
-from monarch.runtime.context import context
-from monarch.runtime.node import local_node
+from monarch.runtime.context import root_address
 from monarch.runtime.shape import Extent, Shape
 
 
@@ -14,8 +13,8 @@ def controller_at(address: str) -> DebugController:
 
 def debug_client() -> DebugController:
     """The debugger of this program's actors, with the endpoints `list`, `wait_pending_session` and `enter`."""
-    host_client()  # It lets this process hold actors.
-    return controller_at(context().actor_instance.root or local_node().address)
+    host_client()  # The controller prints through it.
+    return controller_at(root_address())
 
 
 debug_controller = debug_client

@@ -244,11 +244,12 @@ class Agent:
     def _bury(self, addresses: Iterable[str], how: str) -> None:
         for address in addresses:
             if proc := self._procs.pop(address, None):
-                self._capture.close(address, None if proc.stop_reason else f"The process {how}.")
+                said = self._capture.close(address, None if proc.stop_reason else f"The process {how}.")
+                death = f"{how}: {said}" if said and protocol.is_starting(address) else how
                 for path in (address, protocol.pipe_path(address, 1), protocol.pipe_path(address, 2)):
                     with contextlib.suppress(FileNotFoundError):
                         os.unlink(path)
-                self._forget(address, f"was stopped ({proc.stop_reason})" if proc.stop_reason else how)
+                self._forget(address, messages.stopped(proc.stop_reason) if proc.stop_reason else death)
         self._answer_stop_requests()
 
     def _forget(self, address: str, reason: str) -> None:

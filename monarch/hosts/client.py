@@ -1,7 +1,6 @@
 """A process's dealings with its host agent, which a script or kernel launches when it first needs one."""
 
 import contextlib
-import functools
 import itertools
 import json
 import os
@@ -21,7 +20,7 @@ from monarch.logs.printer import Printer
 from monarch.logs.terminal import interactive_shell
 from monarch.runtime import addresses, calls, messages
 from monarch.runtime import future as futures
-from monarch.runtime.dispatch import Dispatcher
+from monarch.runtime.dispatch import local_dispatcher
 from monarch.runtime.future import Future
 from monarch.runtime.liveness import ProcessId
 from monarch.runtime.messages import VERSION, Environment, NewLog
@@ -30,7 +29,6 @@ from monarch.runtime.shape import Extent
 
 STOP_GRACE = 10.0
 _EXIT_GRACE = 3.5
-_OWN_ACTOR_SECONDS = 0.5
 _FLUSH_SECONDS = 3.0
 
 
@@ -80,10 +78,10 @@ class HostClient:
         self._agent = addresses.agent_of(node.address)
         self._launching = threading.Lock()
         self._mesh_numbers = itertools.count(1)
-        if messages.Spawn not in node.handlers:  # A script or kernel can hold actors too, such as the debugger's.
-            node.on_close.append(functools.partial(Dispatcher(node).stop, _OWN_ACTOR_SECONDS))
-            if shell := interactive_shell():
-                shell.events.register("post_run_cell", lambda _: self._show_output())
+        self._is_closed = False
+        local_dispatcher()
+        if self._agent is None and (shell := interactive_shell()):
+            shell.events.register("post_run_cell", lambda _: self._show_output())
         node.on_close.append(self._close)
 
     def agent(self) -> str:
@@ -98,10 +96,10 @@ class HostClient:
         request = messages.StartProcs(procs, self._node.address, listener_id, environment, log, is_service)
         self._node.send(_agent_of(procs), request)
 
-    def start_printed(self, extent: Extent, environment: Environment) -> tuple[str, ...]:
-        """Start procs whose output this process prints. Their log is named after this program."""
+    def start_printed(self, extent: Extent, environment: Environment, name: str | None = None) -> tuple[str, ...]:
+        """Start procs whose output this process prints. By default their log is named after this program."""
         number = next(self._mesh_numbers)
-        name = program_name() + f".{number}" * (number > 1)
+        name = name or program_name() + f".{number}" * (number > 1)
         procs = addresses.new_procs(self.agent(), extent.nelements)
         listener_id = self._printed[procs] = self.printer.add(len(procs), name)
         self._stop_at_exit.add(procs)
@@ -118,11 +116,13 @@ class HostClient:
 
     def stop(self, procs: tuple[str, ...], reason: str, grace: float = STOP_GRACE) -> Future[None]:
         """Done when the procs have gone and their output has been printed."""
+        if self._is_closed:
+            return futures.finished(None)
         self._stop_at_exit.discard(procs)
         self._announce()
         for address in procs:
             # Sent from here, so that it follows what this process has already sent them.
-            self._node.send(address, messages.Shutdown(grace))
+            self._node.send(address, messages.Shutdown(grace, reason))
         gone = calls.request(
             calls.single("stop", _agent_of(procs)),
             lambda reply_to, reply_id, _: messages.StopProcs(procs, reason, grace, reply_to, reply_id),
@@ -218,6 +218,7 @@ class HostClient:
                 with contextlib.suppress(TimeoutError):
                     stopping.get(STOP_GRACE)
             self._node.send(self._agent, messages.Leave())
+        self._is_closed = True
         self.printer.close()
 
 

@@ -12,7 +12,7 @@ _RUN = (
 )
 
 
-def command(module: str, path: Sequence[str], *arguments: object) -> list[str]:
+def command(module: str, path: Sequence[str], *arguments: object, python: Sequence[str] = ()) -> list[str]:
     """A command line that calls `module.main(*arguments)`. The module's name also shows in `ps`."""
     # -P keeps a stray json.py in the working directory from being imported before the path is set.
-    return [sys.executable, "-P", "-c", _RUN, module, json.dumps([module, list(path), arguments])]
+    return [*(python or [sys.executable]), "-P", "-c", _RUN, module, json.dumps([module, list(path), arguments])]

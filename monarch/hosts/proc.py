@@ -11,7 +11,7 @@ import sys
 import threading
 from typing import NoReturn
 
-from monarch.hosts import finalize
+from monarch.hosts import finalize, protocol, setup
 from monarch.logs import tagging
 from monarch.runtime import node as nodes
 from monarch.runtime.dispatch import Dispatcher
@@ -44,11 +44,16 @@ def main(address: str) -> NoReturn:
     signal.signal(signal.SIGINT, lambda *_: None)
     node = nodes.Node(address, tick_seconds=2.0)
     dispatcher = Dispatcher(node)
+    if os.environ.pop(setup.AWAITS_SETUP, None):
+        dispatcher.await_setup("", 1)
+    else:
+        protocol.finish_starting(address)
     stopping = threading.Lock()
 
-    def stop(grace: float) -> None:
+    def stop(grace: float, reason: str) -> None:
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)  # Ends a running cell.
-        if not dispatcher.stop(grace / 2):
+        dispatcher.stop(None, reason, for_queues=grace / 2, for_cleanup=grace * 0.4)
+        if not dispatcher.free_main_thread():
             finalize.exit_proc()
 
     def on_shutdown(shutdown: Shutdown) -> None:

@@ -2,23 +2,34 @@
 
 import logging
 import math
-import sys
+import os
 from collections.abc import Mapping
-from typing import Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 from monarch.hosts import limits
 from monarch.hosts.change import Change
-from monarch.hosts.client import current_environment, host_client
-from monarch.runtime import actor_mesh, calls
+from monarch.hosts.client import host_client
+from monarch.hosts.lease import Lease, start_inside, start_processes
+from monarch.hosts.setup import Setup
+from monarch.runtime import actor_mesh, addresses, calls
+from monarch.runtime import future as futures
 from monarch.runtime.actor import Actor
+from monarch.runtime.context import context
+from monarch.runtime.dispatch import local_dispatcher
 from monarch.runtime.future import Creation, Future
 from monarch.runtime.messages import SetLogLevel
 from monarch.runtime.node import local_node
 from monarch.runtime.port import Port
 from monarch.runtime.serialize import Payload, dump
-from monarch.runtime.shape import Extent, MeshView, Shape
+from monarch.runtime.shape import NO_DIMENSIONS, Extent, MeshView, Shape
 
 A = TypeVar("A", bound=Actor)
+
+_STOPPED = "`ProcMesh` has already been stopped"
+
+
+class Allocation(Protocol):
+    def start(self, setup: Setup | None) -> Lease: ...
 
 
 class ProcMesh(MeshView, Creation):
@@ -29,14 +40,27 @@ class ProcMesh(MeshView, Creation):
         shape: Shape,
         procs: tuple[str, ...],
         directory: Port[tuple[str, Payload]] | None = None,
-        is_owner: bool = False,
+        group: str = "",
     ) -> None:
-        """`directory` is sent the name and mesh of each actor that is spawned."""
+        """`directory` is sent the name and mesh of each actor that is spawned. See `Origin` for `group`."""
         self._directory = directory
         self._shape = shape
         self._procs = procs
-        self._is_owner = is_owner
-        self._stopped: Future[None] | None = None
+        self._group = group
+        self._lease: Lease | None = None
+        self._is_owner = False
+        self._times_entered = 0
+
+    @classmethod
+    def owning(cls, lease: Lease) -> Self:
+        mesh = cls(lease.shape, lease.procs, group=lease.group)
+        mesh._lease, mesh._is_owner = lease, True
+        return mesh
+
+    @classmethod
+    def from_alloc(cls, alloc: Allocation, setup: Setup | None = None) -> Self:
+        """Start the procs of an allocation. `setup` is as `bootstrap` in `spawn_procs`."""
+        return cls.owning(alloc.start(setup))
 
     @property
     def addresses(self) -> tuple[str, ...]:
@@ -49,24 +73,40 @@ class ProcMesh(MeshView, Creation):
 
     @property
     def initialized(self) -> Future[bool]:
-        """True once every proc is running."""
-        return calls.ping(calls.Target("spawn_procs", self._shape, self.addresses)).then(lambda _: True)
+        """True once every proc is running, and has run its `setup`."""
+        local_dispatcher()  # The proc may be this process.
+        return calls.ping(calls.Target("spawn_procs", self._shape, self.addresses), self._group).then(lambda _: True)
 
-    def spawn(self, name: str, actor_class: type[A], /, *args: Any, **kwargs: Any) -> A:
-        """Create `actor_class(*args, **kwargs)` on each proc. Returns an `ActorMesh`, typed as the class."""
-        if self._stopped:
-            raise RuntimeError("`ProcMesh` has already been stopped")
-        mesh = actor_mesh.spawn(actor_mesh.new_actor_id(name), actor_class, (args, kwargs), self._shape, self._procs)
+    @property
+    def host_mesh(self) -> "HostMesh":
+        if len(self) != 1:
+            raise NotImplementedError("host_mesh is only for a mesh of one proc. Slice this one first.")
+        return this_host()
+
+    def spawn(self, name: str, Class: type[A], *args: Any, **kwargs: Any) -> A:
+        """Create `Class(*args, **kwargs)` on each proc. Returns an `ActorMesh`, typed as the class.
+
+        The caller owns it: it is told of the actors' failures, and they end when it does.
+        """
+        if not isinstance(name, str):
+            raise TypeError(f'spawn takes a name and then the class, as in spawn("trainer", Trainer), not {name!r}.')
+        mesh = actor_mesh.spawn(
+            actor_mesh.new_actor_id(name),
+            Class,
+            (args, kwargs),
+            self._shape,
+            self._procs,
+            group=self._group,
+            is_owned=True,
+            refusal=RuntimeError(_STOPPED) if self._stopped else None,
+        )
         if self._directory:
             self._directory.send((name, dump(mesh)))
         return mesh
 
     def stop(self, reason: str = "stopped by client") -> Future[None]:
-        """End the processes and their children. It starts at once, and may be called again."""
-        if not self._is_owner:
-            raise ValueError("This ProcMesh is a slice or a copy. Only the one from spawn_procs can be stopped.")
-        self._stopped = self._stopped or host_client().stop(self._procs, reason)
-        return self._stopped
+        """End the actors, the processes and their children. It starts at once, and may be called again."""
+        return self._own_lease().stop(reason)
 
     def logging_option(
         self, stream_to_client: bool = True, aggregate_window_sec: float | None = None, level: int = logging.INFO
@@ -83,38 +123,66 @@ class ProcMesh(MeshView, Creation):
         if not isinstance(level, int) or not 0 <= level <= 255:
             raise ValueError(f"level must be a number from 0 to 255, such as logging.INFO, not {level!r}.")
         if self._stopped:
-            raise RuntimeError("`ProcMesh` has already been stopped")
+            raise RuntimeError(_STOPPED)
+        if self._group or not addresses.agent_of(self._procs[0]):  # They print as their process does.
+            return Change([self.initialized])
         printing = host_client().set_printing(self._procs, self._shape.ranks, stream_to_client, aggregate_window_sec)
         for address in self.addresses:
             local_node().send(address, SetLogLevel(level))
         return Change([printing, self.initialized])
 
     def _view(self, shape: Shape) -> Self:
-        return type(self)(shape, self._procs, self._directory)
+        view = type(self)(shape, self._procs, self._directory, self._group)
+        view._lease = self._lease
+        return view
+
+    @property
+    def _stopped(self) -> bool:
+        return bool(self._lease and self._lease.stopped)
+
+    def _own_lease(self) -> Lease:
+        if not (self._is_owner and self._lease):
+            raise ValueError("This ProcMesh is a slice or a copy. Only the one from spawn_procs can be stopped.")
+        return self._lease
+
+    async def __aenter__(self) -> Self:
+        if self._own_lease().stopped:
+            raise RuntimeError(_STOPPED)
+        self._times_entered += 1
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._times_entered -= 1
+        if not self._times_entered:
+            await self.stop()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._shape, self._procs, self._directory)
+        return type(self), (self._shape, self._procs, self._directory, self._group)
 
     def __repr__(self) -> str:
         return f"ProcMesh({self.extent})"
 
 
-class HostMesh(MeshView):
+class HostMesh(MeshView, Creation):
     """Machines on which procs can be started."""
 
     def __init__(self, shape: Shape) -> None:
         self._shape = shape
 
-    def spawn_procs(self, per_host: Mapping[str, int] | None = None) -> ProcMesh:
+    @property
+    def initialized(self) -> Future[bool]:
+        return futures.finished(True)
+
+    def spawn_procs(
+        self, per_host: Mapping[str, int] | None = None, bootstrap: Setup | None = None, name: str | None = None
+    ) -> ProcMesh:
         """Start processes, as in `spawn_procs({"gpus": 4})`. The mesh is returned, and usable, at once.
 
-        They inherit this process's environment, directory and `sys.path`.
+        They inherit this process's environment, directory and `sys.path`. Each runs `bootstrap` before any actor,
+        and before it imports torch. `name` is that of their log.
         """
         extent = checked_extent({**self.sizes, **(per_host or {})})
-        preload: list[str] = [module for module in ("torch", "torch._dynamo") if module in sys.modules]
-        preload += ["monarch.collectives.c10d_hooks"] if preload else []  # Each proc would otherwise load it.
-        procs = host_client().start_printed(extent, current_environment(preload))
-        return ProcMesh(Shape.whole(extent), procs, is_owner=True)
+        return ProcMesh.owning(start_processes(extent, bootstrap, name=name))
 
     def _view(self, shape: Shape) -> Self:
         return type(self)(shape)
@@ -125,7 +193,31 @@ class HostMesh(MeshView):
 
 def this_host() -> HostMesh:
     """The machine that the caller runs on. It has no dimensions."""
-    return HostMesh(Shape.whole(Extent([], [])))
+    return HostMesh(Shape.whole(NO_DIMENSIONS))
+
+
+def this_proc() -> ProcMesh:
+    """The process that the caller runs in. It has no dimensions."""
+    proc: ProcMesh = context().actor_instance.proc
+    return proc
+
+
+def proc_mesh(
+    *, gpus: int | None = None, hosts: int = 1, env: Mapping[str, str] | None = None, setup: Setup | None = None
+) -> ProcMesh:
+    """Start `hosts * gpus` processes on this machine, by default one for each GPU, with the variables `env`."""
+    return ProcMesh.owning(start_processes(_hosts_by_gpus(hosts, gpus, env or {}), setup, env))
+
+
+def local_proc_mesh(*, gpus: int | None = None, hosts: int = 1) -> ProcMesh:
+    """Like `proc_mesh`, but the procs are inside this process, and share its globals and `os.environ`."""
+    return ProcMesh.owning(start_inside(_hosts_by_gpus(hosts, gpus, {})))
+
+
+def _hosts_by_gpus(hosts: int, gpus: int | None, variables: Mapping[str, str]) -> Extent:
+    if gpus is None:
+        gpus = limits.gpu_count({**os.environ, **variables}.get("CUDA_VISIBLE_DEVICES")) or 1
+    return checked_extent({"hosts": hosts, "gpus": gpus})
 
 
 def checked_extent(sizes: Mapping[str, int]) -> Extent:

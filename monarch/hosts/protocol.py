@@ -1,4 +1,6 @@
-"""What an agent and its fork servers agree on."""
+"""What an agent, its fork servers and its procs agree on."""
+
+import os
 
 STARTED = "started"  # with the pid
 EXITED = "exited"  # with how, as in "was killed by SIGKILL"
@@ -7,3 +9,12 @@ EXITED = "exited"  # with how, as in "was killed by SIGKILL"
 def pipe_path(proc: str, descriptor: int) -> str:
     """The named pipe that a proc takes as its stdout (1) or stderr (2)."""
     return f"{proc}-{descriptor}"
+
+
+def finish_starting(proc: str) -> None:
+    """The proc has its pipes open, so the name of one is free to serve as a sign."""
+    os.unlink(pipe_path(proc, 2))
+
+
+def is_starting(proc: str) -> bool:
+    return os.path.exists(pipe_path(proc, 2))

@@ -18,7 +18,9 @@ class ForkServer:
         arguments = (theirs.fileno(), folder, environment.preload)
         with ours, theirs:
             self._process = subprocess.Popen(
-                interpreter.command("monarch.hosts.fork_server", environment.path, *arguments),
+                interpreter.command(
+                    "monarch.hosts.fork_server", environment.path, *arguments, python=environment.command
+                ),
                 env=dict(environment.variables),
                 cwd=environment.directory,
                 stdout=subprocess.PIPE,

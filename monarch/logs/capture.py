@@ -22,6 +22,7 @@ from monarch.runtime.messages import Message, NewLog, Output, Unfinished
 _READ_SIZE = 1 << 20
 _MOST_IN_FLIGHT = 4 << 20
 _EXPIRY_SECONDS = 600
+_LAST_WORDS = 4000
 
 
 class Listener(NamedTuple):
@@ -42,6 +43,8 @@ class _Proc:
     unfinished: Unfinished = field(default_factory=list)
     """As the listener last heard."""
     is_read: bool = False
+    last_words: str = ""
+    """The end of its stderr."""
 
 
 class Capture:
@@ -67,8 +70,8 @@ class Capture:
             proc.pipes[descriptor] = os.open(path, os.O_RDWR | os.O_NONBLOCK)
         self._pace(proc)
 
-    def close(self, address: str, death: str | None) -> None:
-        """`death` is how the proc ended, if nobody had asked it to."""
+    def close(self, address: str, death: str | None) -> str:
+        """`death` is how the proc ended, if nobody had asked it to. Returns the end of its stderr."""
         if proc := self._procs.pop(address, None):
             self._read(proc, proc.pipes)
             proc.source.finish()
@@ -80,6 +83,7 @@ class Capture:
             for pipe in proc.pipes.values():
                 os.close(pipe)
             self._close_unused_logs()
+        return proc.last_words.strip() if proc else ""
 
     def listen(self, address: str, listener: Listener) -> None:
         if proc := self._procs.get(address):
@@ -156,6 +160,8 @@ class Capture:
                 address, listener_id, rank, log = proc.listeners[-1]
                 chunks, changes = batches.setdefault((address, listener_id, log), ([], {}))
                 chunks += [Chunk(when, rank, *tag, text) for when, tag, text in written]
+                said = (text[-_LAST_WORDS:] for _, tag, text in written if tag[0] == STDERR)
+                proc.last_words = "".join([proc.last_words, *said])[-_LAST_WORDS:]
                 if unfinished != proc.unfinished:
                     changes[rank] = proc.unfinished = unfinished
         for (address, listener_id, log), (chunks, changes) in batches.items():

@@ -104,7 +104,7 @@ def _tagging_records(
         if thread in _levels:  # A handler is logging.
             return call_handlers(logger, record)
         if actor and not cell and isinstance(record.msg, str) and record.msg:
-            name = actor.actor_id.replace("%", "%%") if record.args else actor.actor_id
+            name = actor.mesh_id.replace("%", "%%") if record.args else actor.mesh_id
             record.msg = f"[actor={name}] {record.msg}"
         try:
             _levels[thread] = record.levelno

@@ -12,6 +12,8 @@ import secrets
 import stat
 from pathlib import Path
 
+import psutil
+
 # A socket's path is limited to about 100 bytes, of which the names above take up to 40.
 _LONGEST_ROOT = 60
 
@@ -63,6 +65,12 @@ def agent_of(address: str) -> str | None:
     """The agent that owns a proc. None for a client, or for an agent itself."""
     folder, name = os.path.split(address)
     return os.path.join(folder, "agent") if "." in name else None
+
+
+def may_be_alive(address: str) -> bool:
+    """False for a client that has gone. Agents report on procs, but nobody reports on a client."""
+    pid = client_pid(address)
+    return pid is None or psutil.pid_exists(pid)
 
 
 def client_pid(address: str) -> int | None:

@@ -30,7 +30,7 @@ class _Segment:
         os.ftruncate(self.descriptor, size)
         self.inode = os.fstat(self.descriptor).st_ino
         self.pages = mmap.mmap(self.descriptor, size)
-        self.readers: set[str] = set()
+        self.readers: list[str] = []
         self.idle_since = 0.0
 
     def write(self, parts: Iterable[memoryview]) -> None:
@@ -72,11 +72,13 @@ class SegmentPool:
         return sizes, starts, (self._address, os.getpid(), segment.descriptor, segment.inode)
 
     def release(self, reader: str, inode: int | None = None) -> None:
-        """Note that a process is done with one segment, or with all of them."""
+        """Note that a process has read one segment once, or that it will read none again."""
         with self._changed:
             for segment in self._segments.values():
                 if reader in segment.readers and inode in (None, segment.inode):
                     segment.readers.remove(reader)
+                    while inode is None and reader in segment.readers:  # It holds several procs of a local mesh.
+                        segment.readers.remove(reader)
                     segment.idle_since = time.monotonic()
             self._changed.notify_all()
 
@@ -105,7 +107,7 @@ class SegmentPool:
                 # Pages cost nothing until they are written, and the next message may be a little larger.
                 segment = _Segment(size + size // 4)
                 self._segments[segment.inode] = segment
-            segment.readers.update(receivers)
+            segment.readers.extend(receivers)
             return segment
 
 

@@ -1,20 +1,29 @@
 """Waiting for replies, and turning them into values or errors."""
 
+import functools
+import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from monarch.runtime import future as futures
+from monarch.runtime.context import actor_id_of
 from monarch.runtime.errors import ActorError, Raised, SupervisionError, group_ranks
+from monarch.runtime.faults import Claim
 from monarch.runtime.future import Future
-from monarch.runtime.messages import FAILED, RAISED, RETURNED, Message, Ping
+from monarch.runtime.messages import FAILED, PASSED_ON, RAISED, RETURNED, THROWN, Message, Ping
 from monarch.runtime.node import Node, Sink, local_node, logger
+from monarch.runtime.port import Port
 from monarch.runtime.selector import name_ranks
-from monarch.runtime.serialize import Payload
-from monarch.runtime.shape import Extent, Point, Shape
+from monarch.runtime.serialize import Payload, dump_call
+from monarch.runtime.shape import NO_DIMENSIONS, Point, Shape
 
 # Ranks that fail together answer within this time, and their caller needs no early warning.
 _TOGETHER_SECONDS = 0.2
+
+
+Combine = Callable[[dict[int, Any]], Any]
+"""Makes a call's result from the values by position, which are in their order of arrival."""
 
 
 class Target(NamedTuple):
@@ -23,133 +32,216 @@ class Target(NamedTuple):
     name: str
     shape: Shape
     addresses: tuple[str, ...]
+    mesh_id: str = ""
 
 
-class _Replies(Sink):
-    def __init__(self, node: Node, target: Target) -> None:
+class Replies(Sink):
+    """Gets exactly one outcome for each position that it waits for: a reply, or word that none will come."""
+
+    def __init__(self, node: Node, target: Target, positions: Iterable[int]) -> None:
         self.node, self.target = node, target
+        self._waiting = set(positions)
+        self._delegates: tuple[tuple[int, str, str], ...] = ()
         self.reply_id = node.add_sink(self)
+
+    def take(self, position: int, status: int, payload: Payload) -> None:
+        raise NotImplementedError
+
+    def lose(self, position: int, cause: str, error: SupervisionError) -> None:
+        raise NotImplementedError
 
     def check_ended(self) -> None:
         """Catch up on processes that ended before this sink was there to be told."""
-        if self.node.ended:
+        if not self.node.ended.keys().isdisjoint(self.target.addresses):
             for address in self.target.addresses:
                 if reason := self.node.ended.get(address):
                     self.proc_ended(address, reason)
 
-    def ended_error(self, position: int, reason: str) -> SupervisionError:
-        error = SupervisionError(f"{_failed(self.target)}, {_place(self.target, [position])} {reason}.")
-        error.proc_ended = reason
-        return error
+    def deliver(self, position: int, status: int, payload: Payload) -> None:
+        if status == FAILED:
+            self._actor_lost(position, self._actor_at(position), payload.load())
+        elif status == PASSED_ON:
+            address, actor_id = payload.load()
+            self._delegates += ((position, address, actor_id),)
+            self.node.watch(address)
+            if reason := self.node.ended.get(address):
+                self.proc_ended(address, reason)
+        elif self._arrive(position):
+            self.take(position, status, payload)
+
+    def actor_ended(self, actor_id: str, report: str) -> None:
+        if self._delegates or actor_id.startswith(self.target.mesh_id):
+            for position, _, holder in self._holders():
+                if holder == actor_id:
+                    self._actor_lost(position, actor_id, report)
+
+    def proc_ended(self, address: str, reason: str) -> None:
+        if self._delegates or address in self.target.addresses:
+            for position, holder, actor_id in self._holders():
+                if holder == address and self._arrive(position):
+                    is_own = address == self.target.addresses[position]
+                    who = "" if is_own else f" passed its response port to {actor_id}, whose process"
+                    error = SupervisionError(f"{self._failed(position)}{who} {reason}.")
+                    error.proc_ended = reason
+                    self.lose(position, address, error)
 
     def close(self) -> None:
         self.node.sinks.pop(self.reply_id, None)
         self.node.ticking.discard(self)
 
+    def _arrive(self, position: int) -> bool:
+        try:
+            self._waiting.remove(position)
+        except KeyError:
+            return False
+        if not self._waiting:
+            self.close()
+        return True
 
-class Gather(_Replies):
+    def _holders(self) -> list[tuple[int, str, str]]:
+        """Who could still answer for each position, by address and actor."""
+        called = [(at, self.target.addresses[at], self._actor_at(at)) for at in self._waiting.copy()]
+        return [*called, *self._delegates]
+
+    def _actor_at(self, position: int) -> str:
+        return actor_id_of(self.target.mesh_id, self.target.shape.ranks[position])
+
+    def _actor_lost(self, position: int, actor_id: str, report: str) -> None:
+        if self._arrive(position):
+            self.lose(position, actor_id, SupervisionError(f"{self._failed(position)}: {report}"))
+
+    def _failed(self, position: int) -> str:
+        return f"Endpoint call {self.target.name}() failed, {_place(self.target, [position])}"
+
+
+class Gather(Replies):
     """One future for all replies. It waits out ranks that raise, but fails at once if one cannot answer."""
 
-    def __init__(self, node: Node, target: Target, combine: Callable[[list[Any]], Any]) -> None:
+    def __init__(self, node: Node, target: Target, positions: Sequence[int], combine: Combine) -> None:
         self.future = futures.pending()
-        self._combine = combine
+        self._positions, self._combine = positions, combine
         self._payloads: dict[int, Payload] = {}
-        self._raised: list[int] = []
-        super().__init__(node, target)
+        self._raised: dict[int, int] = {}
+        self._claim: Claim | None = None
+        super().__init__(node, target, positions)
 
-    def deliver(self, position: int, status: int, payload: Payload) -> None:
-        if status == FAILED:
-            self.close()
-            futures.settle(self.future, lambda: _outcome(self.target, position, status, payload))
+    def take(self, position: int, status: int, payload: Payload) -> None:
+        if self._claim:
             return
         self._payloads[position] = payload
-        if status == RAISED:
-            if not self._raised:
+        if status != RETURNED:
+            if not self._raised and self._waiting:
                 self._first_raised_at = time.monotonic()
                 self.node.ticking.add(self)
-            self._raised.append(position)
-        if len(self._payloads) == len(self.target.addresses):
-            self.close()
-            futures.settle(self.future, self._load)
+            self._raised[position] = status
+        if len(self._payloads) == len(self._positions):
+            load = functools.partial(_load, self.target, self._payloads, self._raised, self._combine)
+            futures.settle(self.future, load)
 
-    def proc_ended(self, address: str, reason: str) -> None:
-        if address in self.target.addresses:
-            position = self.target.addresses.index(address)
-            if position not in self._payloads:
-                self.close()
-                futures.fail(self.future, self.ended_error(position, reason))
+    def lose(self, position: int, cause: str, error: SupervisionError) -> None:
+        self.node.ticking.discard(self)
+        self._claim = self._claim or Claim(self.node)
+        self._claim.add(cause)
+        futures.settle(self.future, functools.partial(self._claim.receive, error))
 
     def tick(self) -> None:
         # The others may be waiting for the rank that raised, in which case the call never ends.
         if time.monotonic() - self._first_raised_at >= _TOGETHER_SECONDS:
             self.node.ticking.discard(self)
-            reports = _describe(self.target, self._load_raised())
+            reports = _describe(self.target, {at: self._payloads[at].load() for at in sorted(self._raised)})
             logger.error("Actor call %s is failing, with ranks yet to answer.\n%s", self.target.name, reports)
 
-    def _load_raised(self) -> dict[int, Raised]:
-        return {position: self._payloads[position].load() for position in sorted(self._raised)}
 
-    def _load(self) -> Any:
-        if self._raised:
-            raise _actor_error(self.target, self._load_raised())
-        payloads = self._payloads
-        return self._combine([payloads[position].load() for position in range(len(payloads))])
+class Each(Replies):
+    """A future for each rank, which fails or succeeds by itself. They are in rank order, or in order of arrival."""
 
-
-class Each(_Replies):
-    """A future for each rank, which fails or succeeds by itself."""
-
-    def __init__(self, node: Node, target: Target) -> None:
+    def __init__(self, node: Node, target: Target, by_arrival: bool) -> None:
         self.futures = [futures.pending() for _ in target.addresses]
-        self._waiting = set(range(len(target.addresses)))
-        super().__init__(node, target)
+        self._arrivals = itertools.count() if by_arrival else None
+        self._claim: Claim | None = None
+        super().__init__(node, target, range(len(target.addresses)))
 
-    def deliver(self, position: int, status: int, payload: Payload) -> None:
-        target = self.target
-        futures.settle(self.futures[position], lambda: _outcome(target, position, status, payload))
-        self._count(position)
+    def take(self, position: int, status: int, payload: Payload) -> None:
+        self._settle(position, functools.partial(_outcome, self.target, position, status, payload))
 
-    def proc_ended(self, address: str, reason: str) -> None:
-        if address in self.target.addresses:
-            position = self.target.addresses.index(address)
-            futures.fail(self.futures[position], self.ended_error(position, reason))
-            self._count(position)
+    def lose(self, position: int, cause: str, error: SupervisionError) -> None:
+        self._claim = self._claim or Claim(self.node)
+        self._claim.add(cause)
+        self._settle(position, functools.partial(self._claim.receive, error))
 
-    def _count(self, position: int) -> None:
-        self._waiting.discard(position)
-        if not self._waiting:
-            self.close()
+    def _settle(self, position: int, produce: Callable[[], Any]) -> None:
+        futures.settle(self.futures[next(self._arrivals) if self._arrivals else position], produce)
+
+
+class Forward(Replies):
+    """Passes each rank's outcome on to a port, so that its reader also hears of a rank that has died."""
+
+    def __init__(self, node: Node, target: Target, positions: Sequence[int], port: Port[Any]) -> None:
+        self._port = port
+        super().__init__(node, target, positions)
+
+    def take(self, position: int, status: int, payload: Payload) -> None:
+        if status != RETURNED:
+            payload = dump_call(_outcome, self.target, position, status, payload)
+        self._port.pass_on(position, payload)
+
+    def lose(self, position: int, cause: str, error: SupervisionError) -> None:
+        self._port.pass_on(position, dump_call(_receive, cause, error))
 
 
 def request(target: Target, make: Callable[[str, int, int], Message]) -> Future[None]:
     """Send a runtime message, made from (reply address, reply id, position), and wait for every answer."""
     node = local_node()
-    gather = Gather(node, target, lambda _: None)
+    gather = Gather(node, target, range(len(target.addresses)), lambda _: None)
     gather.check_ended()
     for position, address in enumerate(target.addresses):
         node.send(address, make(node.address, gather.reply_id, position))
     return gather.future
 
 
-def ping(target: Target) -> Future[None]:
-    """Done once each process has received everything that this one sent it before."""
-    return request(target, Ping)
+def ask(name: str, port: Port[tuple[Port[Any], Any]], question: object) -> Future[Any]:
+    """Send a port a question, with a port for the answer. It fails if the port's process ends first."""
+    node = local_node()
+    gather = Gather(node, single(name, port.address), [0], only)
+    gather.check_ended()
+    port.send((Port(node.address, gather.reply_id, 0), question))
+    return gather.future
+
+
+def ping(target: Target, group: str) -> Future[None]:
+    """Done once each proc is set up, and has received everything that this process sent it before."""
+    return request(target, functools.partial(Ping, group))
 
 
 def single(name: str, address: str) -> Target:
-    return Target(name, Shape.whole(Extent([], [])), (address,))
+    return Target(name, Shape.whole(NO_DIMENSIONS), (address,))
+
+
+def only(values: dict[int, Any]) -> Any:
+    return values.popitem()[1]
+
+
+def _load(target: Target, payloads: dict[int, Payload], raised: dict[int, int], combine: Combine) -> Any:
+    if not raised:
+        return combine({position: payload.load() for position, payload in payloads.items()})
+    errors: dict[int, Raised] = {position: payloads[position].load() for position in sorted(raised)}
+    if RAISED in raised.values():
+        raise _actor_error(target, errors)
+    raise errors[min(errors)].load()
 
 
 def _outcome(target: Target, position: int, status: int, payload: Payload) -> Any:
     if status == RETURNED:
         return payload.load()
-    if status == RAISED:
-        raise _actor_error(target, {position: payload.load()})
-    raise SupervisionError(f"{_failed(target)}, {_place(target, [position])}: {payload.load()}")
+    if status == THROWN:
+        raise payload.load().load()
+    raise _actor_error(target, {position: payload.load()})
 
 
-def _failed(target: Target) -> str:
-    return f"Endpoint call {target.name}() failed"
+def _receive(cause: str, error: SupervisionError) -> None:
+    claim = Claim(local_node())
+    claim.add(cause)
+    claim.receive(error)
 
 
 def _place(target: Target, positions: Sequence[int]) -> str:

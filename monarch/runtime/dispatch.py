@@ -1,231 +1,178 @@
-"""Running actors: each has a queue, and a thread or event loop that works through it."""
+"""The actors of one process, and the way of each message to its actor."""
 
-import asyncio
 import contextvars
+import functools
 import queue
-import sys
 import threading
 import time
-from collections.abc import Callable
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterable
 
-from monarch.runtime import context
-from monarch.runtime.actor import EndpointMethod, Mode, endpoints_of
-from monarch.runtime.context import Context, Instance
-from monarch.runtime.definitions import Arrival
-from monarch.runtime.errors import Raised, format_exception
-from monarch.runtime.future import call_in_loop
-from monarch.runtime.messages import FAILED, RAISED, RETURNED, Call, Spawn
-from monarch.runtime.node import Node
+from monarch.runtime import faults
+from monarch.runtime.errors import Raised
+from monarch.runtime.messages import RAISED, RETURNED, Call, Ping, SetUp, Spawn, Stop
+from monarch.runtime.node import Node, Sink, local_node
+from monarch.runtime.runner import CLEANUP_SECONDS, Runner
+from monarch.runtime.runners import AsyncRunner, SyncRunner
 from monarch.runtime.serialize import Payload, dump
-from monarch.runtime.shape import Extent, Point
 
-Letter = tuple[Call, Payload]
+SETUP_NAME = "<setup>"
+"""The name of the actor that runs a `setup` callback, and for which all others wait."""
 
-
-class _Runner:
-    """One actor. `post` and `stop` are called by the receiving thread, and `run` by the actor's own."""
-
-    def __init__(self, node: Node, spawn: Spawn) -> None:
-        self.finished = threading.Event()
-        self._node = node
-        self._spawn = spawn._replace(body=b"")
-        self._arguments: Payload | None = node.unpack(spawn.body)
-        rank = Point(spawn.position, Extent.of(spawn.dims))
-        place = Point(spawn.rank, Extent.of(spawn.whole_dims))
-        self._identity = Instance(spawn.actor.rpartition("-")[0], spawn.actor, rank, place, spawn.root)
-        self._actor: Any = None
-        self._endpoints: dict[str, EndpointMethod[..., Any]] = {}
-        self._failure: str | None = None
-        self._constructed = threading.Event()
-
-    def run(self) -> None:
-        raise NotImplementedError
-
-    def _enqueue(self, letter: Letter | None) -> None:
-        raise NotImplementedError
-
-    def post(self, call: Call, payload: Payload) -> None:
-        if call.is_control:
-            threading.Thread(target=self._control, args=(call, payload), name="monarch-control", daemon=True).start()
-        else:
-            self._enqueue((call, payload))
-
-    def stop(self) -> None:
-        """Finish the messages that are already queued, then end."""
-        self._enqueue(None)
-
-    def _construct(self) -> None:
-        assert self._arguments is not None
-        context.current.set(Context(self._identity, self._spawn.position, self._spawn.dims))
-        try:
-            # Whoever spawns a class means it as it is now, with the present values of its globals.
-            (actor_class, *args), kwargs = self._arguments.load(Arrival(refresh_copies=True))
-            self._endpoints = endpoints_of(actor_class)
-            self._actor = actor_class(*args, **kwargs)
-        except BaseException as error:  # User code: every later call reports it.
-            context.current.get().exit(error)
-            self._fail(error)
-        context.current.get().exit(None)
-        self._arguments = None
-        self._constructed.set()
-
-    def _control(self, call: Call, payload: Payload) -> None:
-        self._constructed.wait()
-        self._handle(call, payload)
-
-    def _handle(self, call: Call, payload: Payload) -> None:
-        if self._is_able(call):
-            try:
-                self._answer(call, self._invoke(call, payload))
-            except BaseException as error:  # User code: reported to the caller.
-                self._report(call, error)
-
-    def _is_able(self, call: Call) -> bool:
-        if self._failure is not None:
-            self._reply(call, FAILED, dump(self._failure))
-        return self._failure is None
-
-    def _invoke(self, call: Call, payload: Payload) -> Any:
-        context.current.set(Context(self._identity, call.position, call.dims))
-        args, kwargs = payload.load()
-        return self._endpoints[call.method].method(self._actor, *args, **kwargs)
-
-    def _answer(self, call: Call, result: Any) -> None:
-        context.current.get().exit(None)
-        if call.reply_to is not None:
-            self._reply(call, RETURNED, dump(result))
-
-    def _report(self, call: Call, error: BaseException) -> None:
-        context.current.get().exit(error)
-        if isinstance(error, Exception) and call.reply_to is not None:
-            self._reply(call, RAISED, dump(Raised.of(error)))
-        else:
-            self._fail(error)
-            self._is_able(call)
-
-    def _reply(self, call: Call, status: int, payload: Payload) -> None:
-        if call.reply_to is not None:
-            self._node.reply(call.reply_to, call.reply_id, call.position, status, payload)
-
-    def _fail(self, error: BaseException) -> None:
-        name = self._identity.name
-        self._failure = f"The actor {name} and all its descendants have failed:\n{format_exception(error)}"
-        print(self._failure, file=sys.stderr, flush=True)
-
-    def release(self) -> None:
-        """Let go of the actor, so that what it holds is finalised."""
-        self._actor = None
+_OWN_ACTOR_SECONDS = 0.5
 
 
-class _SyncRunner(_Runner):
-    def __init__(self, node: Node, spawn: Spawn) -> None:
-        super().__init__(node, spawn)
-        self._queue: queue.SimpleQueue[Letter | None] = queue.SimpleQueue()
+class _Group:
+    """This process as a proc, or all the procs of a mesh that lives inside it."""
 
-    def _enqueue(self, letter: Letter | None) -> None:
-        self._queue.put(letter)
-
-    def run(self) -> None:
-        self._construct()
-        while letter := self._queue.get():
-            self._handle(*letter)
-            del letter  # Its arguments must not stay alive until the next message.
-        self.finished.set()
+    def __init__(self) -> None:
+        self.runners: set[Runner] = set()
+        self.setups_left = 0
+        self.is_set_up = threading.Event()
+        self.is_set_up.set()
+        self.held: list[Callable[[], None]] = []
+        self.setup_error: Payload | None = None
+        self.stop_reason: str | None = None
 
 
-class _AsyncRunner(_Runner):
-    def __init__(self, node: Node, spawn: Spawn) -> None:
-        super().__init__(node, spawn)
-        self._loop = asyncio.new_event_loop()
-        self._queue: asyncio.Queue[Letter | None] = asyncio.Queue()
-        self._tasks: set[asyncio.Task[None]] = set()
-
-    def _enqueue(self, letter: Letter | None) -> None:
-        call_in_loop(self._loop, self._queue.put_nowait, letter)
-
-    def run(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            asyncio.set_event_loop(self._loop)
-            runner.run(self._serve())
-        self.finished.set()
-
-    async def _serve(self) -> None:
-        self._construct()
-        while letter := await self._queue.get():
-            method = self._endpoints.get(letter[0].method)
-            if method and method.mode is Mode.CONCURRENT:
-                task = asyncio.create_task(self._handle_async(*letter))
-                self._tasks.add(task)
-                task.add_done_callback(self._tasks.discard)
-            else:
-                await self._handle_async(*letter)
-            del letter
-
-    async def _handle_async(self, call: Call, payload: Payload) -> None:
-        if self._is_able(call):
-            try:
-                self._answer(call, await self._invoke(call, payload))
-            except BaseException as error:  # User code: reported to the caller.
-                if isinstance(error, asyncio.CancelledError) and _is_being_cancelled():
-                    raise
-                self._report(call, error)
-
-
-def _is_being_cancelled() -> bool:
-    task = asyncio.current_task()
-    return task is not None and task.cancelling() > 0
-
-
-class Dispatcher:
-    """The actors of one process."""
-
+class Dispatcher(Sink):
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._runners: dict[str, _Runner] = {}
-        self._early: dict[str, list[Letter]] = {}
+        self._runners: dict[tuple[str, int], Runner] = {}
+        self._groups: dict[str, _Group] = {"": _Group()}
+        self._early: dict[tuple[str, int], list[Callable[[], None]]] = {}
         self._main_thread_jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._main_thread_runner: _Runner | None = None
-        node.handlers[Spawn] = self._spawn
-        node.handlers[Call] = self._call
+        self._main_thread_runner: Runner | None = None
+        node.handlers |= {Spawn: self._spawn, Call: self._call, Stop: self._stop, Ping: self._ping, SetUp: self._set_up}
+        node.add_sink(self)
+        _dispatchers[node] = self
+
+    def await_setup(self, group: str, count: int) -> None:
+        """Start no actor on a group until that many `setup` callbacks have run."""
+        waiting = self._group(group)
+        waiting.setups_left = count
+        waiting.is_set_up.clear()
+
+    def has_ended(self, mesh_id: str, rank: int) -> str | None:
+        """The report, if an actor of this process has stopped or failed."""
+        runner = self._runners.get((mesh_id, rank))
+        return runner.ending.report if runner and runner.ending else None
 
     def lend_main_thread(self) -> None:
-        """Run the actor that asks for the main thread, if one does. Returns after `stop`."""
+        """Run the actor that asks for the main thread, if one does. Returns after `free_main_thread`."""
         while job := self._main_thread_jobs.get():
             contextvars.Context().run(job)
 
-    def stop(self, timeout: float) -> bool:
-        """Give the actors `timeout` seconds to finish their queues. Returns whether the main thread is free."""
-        deadline = time.monotonic() + timeout
-        runners = list(self._runners.values())
-        for runner in runners:
-            runner.stop()
-        for runner in runners:
-            if runner.finished.wait(max(0, deadline - time.monotonic())):
-                runner.release()
+    def free_main_thread(self) -> bool:
+        """Returns whether it is free now."""
         self._main_thread_jobs.put(None)
         return self._main_thread_runner is None or self._main_thread_runner.finished.is_set()
 
+    def stop(self, groups: Iterable[str] | None, reason: str, for_queues: float, for_cleanup: float) -> None:
+        """End the actors of some groups, or all. They get one time to finish their queues, and one to clean up."""
+        deadline = time.monotonic() + for_queues
+        chosen = [self._group(name) for name in (list(self._groups) if groups is None else groups)]
+        for group in chosen:
+            group.is_set_up.wait(max(0, deadline - time.monotonic()))
+            group.stop_reason = reason
+        runners = [runner for group in chosen for runner in group.runners.copy()]
+        for runner in runners:
+            runner.drain(reason)
+        late = [runner for runner in runners if not runner.finished.wait(max(0, deadline - time.monotonic()))]
+        for runner in late:
+            runner.stop(reason)
+            runner.interrupt()
+        deadline += for_cleanup
+        for runner in late:
+            if runner.has_cleanup:
+                runner.finished.wait(max(0, deadline - time.monotonic()))
+
+    def proc_ended(self, address: str, reason: str) -> None:
+        for group in list(self._groups.values()):
+            for runner in group.runners:
+                if runner.spawn.owner and runner.spawn.owner[0] == address:
+                    runner.stop("its owner has ended")
+
+    def _group(self, name: str) -> _Group:
+        return self._groups.get(name) or self._groups.setdefault(name, _Group())
+
     def _spawn(self, spawn: Spawn) -> None:
-        if spawn.actor in self._runners:  # Several processes may each spawn an actor with a well-known id.
+        key, group = (spawn.mesh_id, spawn.rank), self._group(spawn.group)
+        if group.setups_left and not spawn.mesh_id.startswith(SETUP_NAME):
+            group.held.append(functools.partial(self._spawn, spawn))
+            return
+        if key in self._runners:  # Several processes may each spawn an actor with a well-known id.
             self._node.unpack(spawn.body)
             return
-        runner = (_AsyncRunner if spawn.is_async else _SyncRunner)(self._node, spawn)
-        self._runners[spawn.actor] = runner
+        runner = self._runners[key] = (AsyncRunner if spawn.is_async else SyncRunner)(self._node, spawn)
+        group.runners = {runner, *(each for each in group.runners if not each.finished.is_set())}
+        self._admit(runner, group)
         if spawn.on_main_thread:
             if self._main_thread_runner:
-                self._main_thread_runner.stop()
+                self._main_thread_runner.drain("another actor took the main thread")
             self._main_thread_runner = runner
             self._main_thread_jobs.put(runner.run)
         else:
-            threading.Thread(target=runner.run, name=f"monarch-{spawn.actor}", daemon=True).start()
-        for letter in self._early.pop(spawn.actor, ()):
-            runner.post(*letter)
+            threading.Thread(target=runner.run, name=f"monarch-{spawn.mesh_id}", daemon=True).start()
+        for deliver in self._early.pop(key, ()):
+            deliver()
+
+    def _admit(self, runner: Runner, group: _Group) -> None:
+        owner = runner.spawn.owner
+        if owner:
+            self._node.watch(owner[0])
+        if group.stop_reason is not None:
+            runner.stop(group.stop_reason)
+        elif owner and owner[0] in self._node.ended:
+            runner.stop("its owner has ended")
+        elif group.setup_error:
+            raised: Raised = group.setup_error.load()
+            runner.fail(None, f"The setup callback of its proc raised:\n{raised.report}")
+        runner.was_refused = runner.ending is not None
 
     def _call(self, call: Call) -> None:
-        payload = self._node.unpack(call.body)
-        if runner := self._runners.get(call.actor):
-            runner.post(call, payload)
+        if runner := self._runners.get(call[:2]):
+            runner.post(call, self._node.unpack(call.body))
         else:
-            # A process that was sent the mesh can get its call here before the owner's spawn.
-            self._early.setdefault(call.actor, []).append((call, payload))
+            # Its spawn waits for the setup, or a process that was sent the mesh got here before the owner. The call is
+            # not unpacked yet, as a tensor in it would import torch ahead of the setup.
+            self._early.setdefault(call[:2], []).append(functools.partial(self._call, call))
+
+    def _stop(self, stop: Stop) -> None:
+        if runner := self._runners.get(stop[:2]):
+            runner.stop(stop.reason)
+        else:
+            self._early.setdefault(stop[:2], []).append(functools.partial(self._stop, stop))
+
+    def _ping(self, ping: Ping) -> None:
+        group = self._group(ping.group)
+        if group.setups_left:
+            group.held.append(functools.partial(self._ping, ping))
+        else:
+            outcome = (RAISED, group.setup_error) if group.setup_error else (RETURNED, dump(None))
+            self._node.reply(ping.reply_to, ping.reply_id, ping.position, *outcome)
+
+    def _set_up(self, message: SetUp) -> None:
+        group = self._group(message.group)
+        group.setups_left -= 1
+        if message.error is not None:
+            group.setup_error = self._node.unpack(message.error)
+        if not group.setups_left:
+            held, group.held = group.held, []
+            for handle in held:
+                handle()
+            group.is_set_up.set()
+
+
+_dispatchers: weakref.WeakKeyDictionary[Node, Dispatcher] = weakref.WeakKeyDictionary()
+_creating = threading.Lock()
+
+
+def local_dispatcher() -> Dispatcher:
+    """A proc has one from its start. A script or kernel gets one on first use, since it can hold actors too."""
+    node = local_node()
+    with _creating:
+        if node not in _dispatchers:
+            stop = functools.partial(Dispatcher(node).stop, None, "the program has ended")
+            node.on_close[:0] = [faults.settle_at_exit, functools.partial(stop, _OWN_ACTOR_SECONDS, CLEANUP_SECONDS)]
+        return _dispatchers[node]

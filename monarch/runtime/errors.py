@@ -30,6 +30,30 @@ class SupervisionError(RuntimeError):
     """How the process ended, if it has, as in "was killed by SIGKILL"."""
 
 
+class MeshFailure:
+    """What an owner is told when one of the actors that it spawned has failed."""
+
+    def __init__(self, mesh: Any, mesh_name: str, rank: int, report: str, cause: str) -> None:
+        self.mesh, self.mesh_name, self.crashed_ranks = mesh, mesh_name, [rank]
+        self.cause = cause
+        """The id of the actor, or the address of its proc if that has died."""
+        self._report = report
+
+    def report(self) -> str:
+        return self._report
+
+    def __repr__(self) -> str:
+        return f"MeshFailure(mesh_name={self.mesh_name}, crashed_ranks={self.crashed_ranks}, event={self._report})"
+
+
+def failure_report(path: str, reason: str) -> str:
+    return f"The actor {path} and all its descendants have failed:\n{reason}"
+
+
+def stop_report(path: str, reason: str) -> str:
+    return f"Supervision event: actor {path} has status:\n  stopped: {reason}"
+
+
 class Raised(NamedTuple):
     """An exception in a form that always arrives, whether or not the exception itself can be pickled."""
 

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import contextvars
+import itertools
 import math
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, Generic, Self, TypeVar
 
 T = TypeVar("T")
@@ -22,7 +24,7 @@ class Future(Generic[T]):
     code, off the thread that receives messages.
     """
 
-    __slots__ = ("_callbacks", "_error", "_lock", "_produce", "_reading", "_settled", "_value")
+    __slots__ = ("_callbacks", "_error", "_lock", "_produce", "_reading", "_settled", "_value", "before_waiting")
 
     _callbacks: list[Callable[[], object]]
     _error: BaseException | None
@@ -31,6 +33,8 @@ class Future(Generic[T]):
     _reading: threading.RLock
     _settled: bool
     _value: T
+    before_waiting: Callable[[bool], None] | None
+    """Raises if the wait could never end. It is told whether the wait blocks its thread."""
 
     def __init__(self) -> None:
         raise TypeError("a Future cannot be constructed; calls such as `actor.method.call()` return one")
@@ -81,6 +85,8 @@ class Future(Generic[T]):
     def __await__(self) -> Generator[Any, None, T]:
         if self._settled:
             return self.get()
+        if self.before_waiting:
+            self.before_waiting(False)
         return (yield from self.as_asyncio().__await__())
 
     def when_done(self, callback: Callable[[], object]) -> None:
@@ -94,6 +100,7 @@ class Future(Generic[T]):
     def then(self, convert: Callable[[T], U]) -> "Future[U]":
         """A Future of the converted value."""
         converted: Future[U] = pending()
+        converted.before_waiting = self.before_waiting
         self.when_done(lambda: settle(converted, lambda: convert(self.get())))
         return converted
 
@@ -102,6 +109,8 @@ class Future(Generic[T]):
             raise ValueError(f"timeout must be a finite number of seconds, at least 0, not {timeout}")
         if self._settled:
             return
+        if self.before_waiting:
+            self.before_waiting(True)
         _warn_if_blocking_a_loop()
         gate = threading.Lock()
         gate.acquire()
@@ -126,7 +135,7 @@ class Future(Generic[T]):
 def pending() -> Future[Any]:
     future: Future[Any] = object.__new__(Future)
     future._callbacks = []
-    future._error = future._produce = None
+    future._error = future._produce = future.before_waiting = None
     future._lock = threading.Lock()
     future._reading = threading.RLock()
     future._settled = False
@@ -150,6 +159,43 @@ def fail(future: Future[Any], error: Exception) -> None:
         raise error
 
     settle(future, raise_error)
+
+
+def finished(value: T) -> Future[T]:
+    future: Future[T] = pending()
+    settle(future, lambda: value)
+    return future
+
+
+def all_done(futures: Sequence[Future[Any]]) -> Future[None]:
+    """Done when each of the futures is, whatever their outcomes."""
+    done: Future[None] = pending()
+    arrivals = itertools.count()
+
+    def count() -> None:
+        if next(arrivals) == len(futures):
+            settle(done, lambda: None)
+
+    for future in futures:
+        future.when_done(count)
+    count()
+    return done
+
+
+def in_thread(work: Callable[[], T], name: str) -> Future[T]:
+    """Start some work that blocks."""
+    done: Future[T] = pending()
+
+    def run() -> None:
+        try:
+            value = work()
+        except Exception as error:  # Whoever reads the Future gets it.
+            fail(done, error)
+        else:
+            settle(done, lambda: value)
+
+    threading.Thread(target=contextvars.copy_context().run, args=(run,), name=name, daemon=True).start()
+    return done
 
 
 def call_in_loop(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: object) -> None:
@@ -191,9 +237,14 @@ def _acquire(gate: threading.Lock, timeout: float | None) -> bool:
     return True
 
 
+def has_ipython_shell() -> bool:
+    # The module may be half imported, by another thread.
+    get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
+    return bool(get_ipython and get_ipython())
+
+
 def _is_users_cell() -> bool:
-    ipython = sys.modules.get("IPython")
-    return bool(ipython and threading.current_thread() is threading.main_thread() and ipython.get_ipython())
+    return has_ipython_shell() and threading.current_thread() is threading.main_thread()
 
 
 def _warn_if_blocking_a_loop() -> None:

@@ -19,31 +19,68 @@ Wire = bytes | tuple[Any, ...]
 RETURNED = 0  # the value
 RAISED = 1  # an `errors.Raised`: the endpoint raised, and the actor lives
 FAILED = 2  # a sentence on why the actor cannot answer
+THROWN = 3  # an `errors.Raised` from `Port.exception`, which the reader raises as it is
+PASSED_ON = 4  # no answer yet: the address and id of another actor, which now has the response port
 
 
 class Spawn(NamedTuple):
-    """`position` is in the view that the actor is spawned on, and `rank` in the whole mesh."""
+    """`position` is in the view that the actor is spawned on, and `rank` in the whole mesh.
 
-    actor: str
+    When the actor has ended, a `Reply` goes to `owner`, an address with a reply id. Without an owner it is a service
+    of the runtime's, such as a notebook's rank, whose users watch over it themselves.
+    """
+
+    mesh_id: str
+    rank: int
     position: int
     dims: Dims
-    rank: int
     whole_dims: Dims
     root: str
+    owner: tuple[str, int] | None
+    group: str
+    origin: bytes
     on_main_thread: bool
     is_async: bool
     body: Wire
 
 
 class Call(NamedTuple):
-    actor: str
-    method: str
-    is_control: bool
-    reply_to: str | None
-    reply_id: int
+    mesh_id: str
+    rank: int
     position: int
     dims: Dims
+    method: str
+    is_control: bool
+    has_port: bool
+    reply_to: str | None
+    reply_id: int
     body: Wire
+
+
+class Stop(NamedTuple):
+    mesh_id: str
+    rank: int
+    reason: str
+
+
+class Gone(NamedTuple):
+    """Tells a process that has called an actor that no more replies will come from it."""
+
+    actor_id: str
+    report: str
+
+
+class Noticed(NamedTuple):
+    """Tells the root that a caller has received the failure of this actor or proc."""
+
+    cause: str
+
+
+class SetUp(NamedTuple):
+    """From a process to itself: a `setup` callback has ended. `error` is an `errors.Raised`, if it raised."""
+
+    group: str
+    error: Wire | None
 
 
 class Reply(NamedTuple):
@@ -54,6 +91,9 @@ class Reply(NamedTuple):
 
 
 class Ping(NamedTuple):
+    """Is answered once the proc has run its `setup` callback."""
+
+    group: str
     reply_to: str
     reply_id: int
     position: int
@@ -70,6 +110,7 @@ class Shutdown(NamedTuple):
     """Asks a proc to end. It will be killed after `grace` seconds."""
 
     grace: float
+    reason: str = "its owner has ended"
 
 
 class Leave(NamedTuple):
@@ -88,6 +129,15 @@ class Ended(NamedTuple):
     reason: str
 
 
+def stopped(reason: str) -> str:
+    """The reason in `Ended` for a proc that was asked to end."""
+    return f"was stopped ({reason})"
+
+
+def was_stopped(ended_reason: str) -> bool:
+    return ended_reason.startswith("was stopped (")
+
+
 class Environment(NamedTuple):
     """All that a proc inherits. Procs share a fork server only if theirs are equal."""
 
@@ -96,6 +146,8 @@ class Environment(NamedTuple):
     path: tuple[str, ...]
     preload: tuple[str, ...]
     package_times: tuple[int, ...]
+    command: tuple[str, ...] = ()
+    """What starts Python, if not the agent's own interpreter."""
 
 
 class NewLog(NamedTuple):
@@ -185,6 +237,10 @@ class Drain(NamedTuple):
 Message = (
     Spawn
     | Call
+    | Stop
+    | Gone
+    | Noticed
+    | SetUp
     | Reply
     | Ping
     | Release

@@ -13,10 +13,10 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from monarch.runtime import addresses, bulk, messages
+from monarch.runtime import addresses, bulk
 from monarch.runtime.liveness import ProcessId
-from monarch.runtime.messages import Ended, Message, Ping, Release, Reply, Watch, Wire
-from monarch.runtime.serialize import Payload, dump
+from monarch.runtime.messages import Ended, Gone, Message, Noticed, Release, Reply, Watch, Wire
+from monarch.runtime.serialize import Payload, dump_error
 from monarch.runtime.transport import Transport
 
 logger = logging.getLogger("monarch")
@@ -34,6 +34,9 @@ class Sink:
     def proc_ended(self, address: str, reason: str) -> None:
         """A process has ended, and will send nothing more."""
 
+    def actor_ended(self, actor_id: str, report: str) -> None:
+        """An actor that this process has called will reply no more."""
+
     def tick(self) -> None:
         """Called a few times a second, while the sink is in `Node.ticking`."""
 
@@ -42,15 +45,16 @@ class Node:
     def __init__(self, address: str, tick_seconds: float = _TICK_SECONDS) -> None:
         self.address = address
         self.ended: dict[str, str] = {}
+        self.noticed: set[str] = set()
+        """The actors and procs whose failure some caller has received."""
         self.sinks: dict[int, Sink] = {}
         self.ticking: set[Sink] = set()
         self.segments = bulk.SegmentPool(address)
         self.on_close: list[Callable[[], object]] = []
         self.handlers: dict[type, Callable[[Any], object]] = {
             Reply: self._take_reply,
-            Ping: lambda ping: self.send(
-                ping.reply_to, Reply(ping.reply_id, ping.position, messages.RETURNED, messages.NOTHING)
-            ),
+            Gone: self._actor_ended,
+            Noticed: lambda noticed: self.noticed.add(noticed.cause),
             Release: lambda release: self.segments.release(release.receiver, release.segment),
             Ended: lambda ended: self._proc_ended(*ended),
         }
@@ -96,7 +100,7 @@ class Node:
         try:
             return bulk.unpack(wire)
         except (OSError, EOFError, ImportError, MemoryError, RuntimeError) as error:
-            return dump(_Unreadable(f"a message's data could not be received: {error}"))
+            return dump_error(OSError(f"a message's data could not be received: {error}"))
         finally:
             if segment := bulk.segment_of(wire):
                 self.send(segment[0], Release(segment[1], self.address))
@@ -167,6 +171,10 @@ class Node:
         if sink := self.sinks.get(reply.reply_id):
             sink.deliver(reply.position, reply.status, payload)
 
+    def _actor_ended(self, gone: Gone) -> None:
+        for sink in list(self.sinks.values()):
+            sink.actor_ended(*gone)
+
     def _proc_ended(self, address: str, reason: str) -> None:
         with self._routing:
             reason = self.ended.setdefault(address, reason)
@@ -175,18 +183,6 @@ class Node:
         self.segments.release(address)
         for sink in list(self.sinks.values()):
             sink.proc_ended(address, reason)
-
-
-class _Unreadable:
-    def __init__(self, problem: str) -> None:
-        self._problem = problem
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _raise_unreadable, (self._problem,)
-
-
-def _raise_unreadable(problem: str) -> None:
-    raise OSError(problem)
 
 
 _node: Node | None = None
@@ -202,6 +198,10 @@ def local_node() -> Node:
                 atexit.register(close_local_node)
     assert _node is not None
     return _node
+
+
+def is_started() -> bool:
+    return _node is not None
 
 
 def install(node: Node) -> None:

@@ -1,10 +1,12 @@
 """Turning users' values into a pickle and its out-of-band buffers, and back."""
 
+import functools
+import importlib
 import io
 import pickle
 import sys
-from collections.abc import Collection
-from types import CodeType
+from collections.abc import Callable, Collection
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -41,13 +43,16 @@ class Payload:
         return _nested, tuple(part if isinstance(part, Span) else pickle.PickleBuffer(part) for part in parts)
 
 
-def dump(value: Any, *, to_cpu: bool = False, receiver_has: Collection[str] = ()) -> Payload:
-    """Serialise a value. `receiver_has` holds the ids of definitions that need not be sent."""
+def dump(value: Any, *, to_cpu: bool = False, receiver_has: Collection[str] = (), defer_torch: bool = False) -> Payload:
+    """Serialise a value. `receiver_has` holds the ids of definitions that need not be sent.
+
+    With `defer_torch`, functions that name torch's modules import them only when they first use one.
+    """
     if type(value) in _SCALARS:
         return Payload(pickle.dumps(value, 5))
     stream = io.BytesIO()
     buffers = _Buffers()
-    _Pickler(stream, buffers, to_cpu, receiver_has).dump(value)
+    (_DeferringPickler if defer_torch else _Pickler)(stream, buffers, to_cpu, receiver_has).dump(value)
     return Payload(stream.getvalue(), buffers.parts)
 
 
@@ -55,6 +60,27 @@ def dump_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Payload:
     if not kwargs and _SCALARS.issuperset(map(type, args)):
         return Payload(pickle.dumps((args, kwargs), 5))
     return dump((args, kwargs))
+
+
+def dump_call(function: Callable[..., object], *args: object) -> Payload:
+    """A payload whose value is what the function returns, or raises, when the payload is loaded."""
+    return dump(_Call(function, args))
+
+
+def dump_error(error: Exception) -> Payload:
+    return dump_call(_raise, error)
+
+
+class _Call:
+    def __init__(self, function: Callable[..., object], args: tuple[object, ...]) -> None:
+        self._reduced = function, args
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+
+def _raise(error: Exception) -> None:
+    raise error
 
 
 class _Buffers:
@@ -86,6 +112,41 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduced
         reduced = super().reducer_override(value)
         return reduced if reduced is NotImplemented else definitions.reduce(value, reduced, self._receiver_has)
+
+
+class _DeferringPickler(_Pickler):
+    @functools.cached_property
+    def _deferred(self) -> "_Imports":
+        return _Imports()
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, ModuleType) and value.__name__.partition(".")[0] == "torch":
+            return _DeferredModule, (value.__name__, self._deferred)
+        return super().reducer_override(value)
+
+
+class _Imports(list[str]):
+    """The modules that are imported together, since a function may reach a submodule through its package."""
+
+
+class _DeferredModule:
+    def __init__(self, name: str, imports: _Imports) -> None:
+        imports.append(name)
+        vars(self).update(_name=name, _imports=imports)
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(self._load(), attribute)
+
+    def __setattr__(self, attribute: str, value: Any) -> None:
+        setattr(self._load(), attribute, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return importlib.import_module, (self._name,)
+
+    def _load(self) -> ModuleType:
+        while self._imports:
+            importlib.import_module(self._imports.pop())
+        return importlib.import_module(self._name)
 
 
 def _same(span: Span) -> Span:

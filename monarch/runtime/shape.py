@@ -75,6 +75,9 @@ class Extent:
         return ranks
 
 
+NO_DIMENSIONS = Extent([], [])
+
+
 class Point(Mapping[str, int]):
     """One position in an extent: a mapping from label to index, with its row-major `rank`."""
 

@@ -9,7 +9,6 @@ import os
 import resource
 import threading
 
-import psutil
 import zmq
 
 from monarch.runtime import addresses
@@ -83,8 +82,7 @@ class Transport:
 
     def _forget_dead_clients(self) -> None:
         for address in list(self._routes):
-            pid = addresses.client_pid(address)
-            if pid is not None and not psutil.pid_exists(pid):
+            if not addresses.may_be_alive(address):
                 self.disconnect(address)
 
 

@@ -89,7 +89,7 @@ def test_stopping_ends_a_proc_as_python_does(spawn_procs, tmp_path):
     with pytest.raises(SupervisionError, match="stopped"):
         runner.run.call_one(int).get()
     with pytest.raises(RuntimeError, match="already been stopped"):
-        procs.spawn("late", Runner)
+        procs.spawn("late", Runner).initialized.get()
 
 
 def test_stopping_a_mesh_ends_its_daemons_and_no_others(spawn_procs):

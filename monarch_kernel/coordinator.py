@@ -27,7 +27,18 @@ from monarch.runtime.shape import Shape
 from monarch_kernel import registry
 from monarch_kernel.errors import MonarchError
 from monarch_kernel.feed import Feed
-from monarch_kernel.protocol import Event, Failure, MeshInfo, MeshSpec, Notice, RankStatus, Report, Request
+from monarch_kernel.protocol import (
+    Completing,
+    Describing,
+    Event,
+    Failure,
+    MeshInfo,
+    MeshSpec,
+    Notice,
+    RankStatus,
+    Report,
+    Request,
+)
 
 if TYPE_CHECKING:
     from monarch_kernel.rank import Rank
@@ -200,6 +211,16 @@ class Coordinator(Actor):
     @concurrent_endpoint
     async def peek(self, expression: str, ranks: Sequence[int]) -> dict[int, str]:
         return await self._inspector.peek(expression, ranks)
+
+    @concurrent_endpoint
+    async def assist(self, question: Completing | Describing, ranks: Sequence[int]) -> Any:
+        """The answer of one rank: an idle one, if there is any. None if it has none."""
+        running = self._foreman.running()
+        living = [rank for rank in ranks if rank not in self._crew.dead]
+        for rank in sorted(living, key=lambda rank: (rank in self._crew.stuck, rank in running))[:1]:
+            with contextlib.suppress(ActorError, SupervisionError):  # As when a cell changes what is being read.
+                return await self._crew.on([rank]).assist.call_one(question)
+        return None
 
     def _admit(self, front_end: Port[Event], ranks: Sequence[int]) -> None:
         """Refuse a front end that is not the attached one, and ranks that are at work."""

@@ -26,6 +26,7 @@ from monarch.runtime.selector import label_of, name_ranks
 from monarch.runtime.shape import Shape
 from monarch_kernel import frames
 from monarch_kernel.errors import MonarchError
+from monarch_kernel.modules import Versions
 from monarch_kernel.protocol import Frame, MeshSpec, Probe
 from monarch_kernel.rank import DUMP_SIGNAL, Identity, Rank, dump_path
 
@@ -61,6 +62,7 @@ class Crew:
         self.ledgers: dict[int, Ledger] = {}
         self.last_stacks: dict[int, tuple[Frame, ...]] = {}
         self.last_output: dict[int, str] = {}
+        self.modules = Versions()
         self.dead: dict[int, str] = {}
         """How each dead rank ended."""
         self.stuck: dict[int, int] = {}
@@ -185,6 +187,7 @@ class Crew:
     async def _set_up(self, ranks: Sequence[int]) -> None:
         self._views.clear()
         self.epoch += 1
+        self.modules.forget(ranks)
         is_whole = len(ranks) == len(self.all)
         if is_whole:
             self._store = store.serve()

@@ -66,6 +66,8 @@ class Foreman:
         self._is_interrupted = False
         if self._recovery.is_owed:  # A rank that did not stop may have by now.
             await self._recover()
+        if not (request.is_reload or request.is_post_mortem) and (stale := self._crew.modules.warning(request.ranks)):
+            self._feed.say(stale)
         run = next(self._runs)
         filename = f"<remote-{run}-{request.token[:4]}>"
         frames.register_source(filename, request.source)

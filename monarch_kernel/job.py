@@ -160,6 +160,7 @@ class Job:
             else:
                 outcome = self._outcomes[rank] = reply.get()
                 crew.ledgers[rank] = outcome.ledger
+                crew.modules.take(rank, outcome.modules)
                 crew.last_stacks.pop(rank, None)
                 if outcome.problem:
                     self._problems[rank] = outcome.problem

@@ -19,15 +19,17 @@ from monarch.runtime.messages import Environment
 from monarch.runtime.selector import name_ranks
 from monarch.runtime.shape import Extent, Shape
 from monarch.runtime.value_mesh import ValueMesh
-from monarch_kernel import logs, registry, screen, transfer
+from monarch_kernel import logs, modules, registry, screen, transfer
 from monarch_kernel.errors import MonarchError, RemoteError, interruption
 from monarch_kernel.link import Link
-from monarch_kernel.protocol import MeshInfo, MeshSpec, RankStatus, Report, Request
+from monarch_kernel.protocol import Completing, Describing, MeshInfo, MeshSpec, RankStatus, Report, Request, Suggestion
 from monarch_kernel.selection import Ranks, select
 
 T = TypeVar("T")
 
 _PRELOAD = ("monarch_kernel.inspection",)
+_EDITOR_SECONDS = 1.0
+_TOO_BUSY = "The rank did not answer in time: it is busy in native code, or the value is slow to show."
 _RANK_NAMES = {"rank", "world_size", "local_rank", "coords", "device"}
 
 
@@ -106,12 +108,12 @@ class Mesh:
         if timeout is not None and not 0 < timeout < math.inf:
             raise MonarchError(f"A timeout must be a positive number of seconds, not {timeout}.")
         chosen, is_single = self._select(ranks)
-        link, run, source = self._link, self._coordinator.run, code.replace("\r\n", "\n")
+        link, source = self._link, code.replace("\r\n", "\n")
         request = Request(source, chosen, token or addresses.token(), link.label_cell(), out, timeout, setup)
         if background:
-            link.answer(run.call_one(link.port, request, None))
+            link.answer(self._coordinator.run.call_one(link.port, request, None))
             return None
-        self._conclude(link.follow(lambda follower: run.call_one(link.port, request, follower)))
+        self._follow(request)
         return next(iter(self._fetch(None, chosen, is_single).values())) if out else None
 
     def wait(self) -> None:
@@ -131,7 +133,7 @@ class Mesh:
         suspects, has_quit = link.debug()
         if suspects:
             request = Request("", tuple(suspects), addresses.token(), link.label_cell(), is_post_mortem=True)
-            self._conclude(link.follow(lambda follower: self._coordinator.run.call_one(link.port, request, follower)))
+            self._follow(request)
         elif has_quit:
             write(1, (self.interrupt() or "The ranks have been let go.") + "\n")
             link.answer(link.debugger.order.call_one(Order.ABORT))  # Threads can stop between cells too.
@@ -197,6 +199,26 @@ class Mesh:
         """The repr of an expression on each rank, busy or not. It sees the locals of the running function."""
         return self._link.answer(self._coordinator.peek.call_one(expression, self._select(ranks)[0]))
 
+    def complete(self, code: str, cursor: int, *, ranks: Ranks = None) -> list[Suggestion]:
+        """What Tab would offer on one of the ranks. Nothing, if that does not answer within a second."""
+        return self._promptly(self._coordinator.assist.call_one(Completing(code, cursor), self._select(ranks)[0])) or []
+
+    def describe(self, name: str, detail: int = 0, *, ranks: Ranks = None) -> dict[str, Any] | None:
+        """What `name?` would show on one of the ranks, by MIME type. None if it is not defined there."""
+        question = Describing(name, detail)
+        answer = self._promptly(self._coordinator.assist.call_one(question, self._select(ranks)[0]), late=False)
+        return {"text/plain": _TOO_BUSY} if answer is False else answer
+
+    def ranks_with(self, name: str) -> list[int]:
+        """The ranks that have a variable. It does not wait for ranks that cannot answer."""
+        answers = self._promptly(self._coordinator.peek.call_one(f"{name!r} in globals()", self._select(None)[0]))
+        return [rank for rank, answer in (answers or {}).items() if answer == "True"]
+
+    def reload(self, *, ranks: Ranks = None) -> None:
+        """Load your edited modules again on the ranks. Their functions, classes and instances are updated in place."""
+        code = f"__import__('importlib').import_module({modules.__name__!r}).reload()"
+        self._follow(Request(code, self._select(ranks)[0], addresses.token(), self._link.label_cell(), is_reload=True))
+
     def logs(
         self, *, ranks: Ranks = None, level: int | str | None = None, cell: int | None = None, grep: str | None = None
     ) -> str:
@@ -257,6 +279,16 @@ class Mesh:
 
     def __repr__(self) -> str:
         return f"Mesh({self.name!r}, {self.extent})"
+
+    def _follow(self, request: Request) -> None:
+        link = self._link
+        self._conclude(link.follow(lambda follower: self._coordinator.run.call_one(link.port, request, follower)))
+
+    def _promptly(self, reply: Future[Any], late: Any = None) -> Any:
+        try:
+            return None if reply.exception(_EDITOR_SECONDS) else reply.get()
+        except TimeoutError:
+            return late
 
     def _close(self) -> None:
         self.is_closed = True

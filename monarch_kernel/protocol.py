@@ -43,6 +43,7 @@ class Request(NamedTuple):
     is_setup: bool = False
     is_post_mortem: bool = False
     """In place of running code, open the debugger on each rank's last error."""
+    is_reload: bool = False
 
 
 class Cell(NamedTuple):
@@ -94,6 +95,8 @@ class Outcome(NamedTuple):
     problem: Problem | None
     display: Bundle | None
     ledger: Ledger
+    modules: dict[str, tuple[int, int] | None]
+    """The versions of the user's files that it has loaded since its last outcome."""
 
 
 class Probe(NamedTuple):
@@ -131,6 +134,25 @@ class RankStatus(NamedTuple):
     cpu_percent: float | None
     memory_bytes: int | None
     gpu_bytes: int | None
+
+
+class Completing(NamedTuple):
+    code: str
+    cursor: int
+
+
+class Describing(NamedTuple):
+    name: str
+    detail: int
+
+
+class Suggestion(NamedTuple):
+    """`text` would replace the code from `start` to `end`."""
+
+    start: int
+    end: int
+    text: str
+    kind: str
 
 
 class Text(NamedTuple):

@@ -4,15 +4,19 @@ import base64
 import hashlib
 import json
 import logging
+import os
 import re
+import sys
 import threading
 from collections import Counter
+from types import ModuleType
 from typing import Any
 
 from IPython.core.displaypub import DisplayPublisher
 
 from monarch.logs import tagging
 from monarch.logs.format import DISPLAY, STDERR, STDOUT, TRACE
+from monarch.runtime.imports import when_imported
 from monarch_kernel.protocol import ANONYMOUS, Bundle
 
 LARGEST_BYTES = 64_000_000
@@ -25,6 +29,16 @@ def portable(data: dict[str, Any], metadata: dict[str, Any] | None) -> Bundle:
     """With a plain-text form, and without a widget's view, which could not reach its model on the rank."""
     data = {kind: value for kind, value in data.items() if kind != _WIDGET}
     return {"text/plain": f"<{', '.join(data) or 'widget'}>", **data}, metadata or {}
+
+
+def prepare_libraries() -> None:
+    """Have figures shown inline, and progress bars drawn as text, which needs no widget."""
+    os.environ.setdefault("MPLBACKEND", "module://matplotlib_inline.backend_inline")
+    when_imported("tqdm.notebook", _use_text_bars)
+
+
+def _use_text_bars(notebook: ModuleType) -> None:
+    vars(notebook).update(dict.fromkeys(["tqdm", "tqdm_notebook"], sys.modules["tqdm.std"].tqdm))
 
 
 class Publisher(DisplayPublisher):

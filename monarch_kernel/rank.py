@@ -12,8 +12,8 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch._dynamo  # The first optimizer would otherwise import it in every rank.
@@ -39,10 +39,10 @@ from monarch.runtime.frames import is_users
 from monarch.runtime.node import local_node
 from monarch.runtime.serialize import Payload
 from monarch.runtime.shape import Extent, Point
-from monarch_kernel import frames, transfer
+from monarch_kernel import assistant, frames, modules, publisher, transfer
 from monarch_kernel.errors import MonarchError
 from monarch_kernel.interrupts import Interrupter
-from monarch_kernel.protocol import Cell, Ending, Outcome, Probe, Problem
+from monarch_kernel.protocol import Cell, Completing, Describing, Ending, Outcome, Probe, Problem
 from monarch_kernel.shell import shell
 
 DUMP_SIGNAL = signal.SIGUSR2
@@ -76,7 +76,8 @@ class Rank(Actor):
         # Scripts take LOCAL_RANK for the number of their GPU, and all of these ranks share one host's.
         flat = Point(rank, Extent(["gpus"], [self._extent.nelements]))
         os.environ.update(rank_variables(flat if self._uses_gpus else point, store.LOOPBACK, self._store_port))
-        os.environ.setdefault("MPLBACKEND", "module://matplotlib_inline.backend_inline")
+        publisher.prepare_libraries()
+        modules.watch_imports()
         if self._threads:
             torch.set_num_threads(self._threads)
         device = torch.device("cuda", rank) if self._uses_gpus else torch.device("cpu")
@@ -132,7 +133,7 @@ class Rank(Actor):
         problem = None if shell.error is None or cell.is_post_mortem else self._describe(shell.error)
         if problem and problem.ending is Ending.RAISED:
             tagging.send(TRACE, logging.ERROR, f"{problem.trace}{problem.message}\n")
-        return Outcome(problem, display, self._world.ledger())
+        return Outcome(problem, display, self._world.ledger(), modules.take_news())
 
     @endpoint
     def stage(self, payload: Payload, refresh: Collection[str]) -> list[str]:
@@ -208,12 +209,24 @@ class Rank(Actor):
         innermost = next((frame for frame, _ in walk if is_users(frame.f_code.co_filename)), None)
         running = self._interrupter.running is not None
         names = {**shell.user_ns, **(innermost.f_locals if innermost and running else {})}
+        try:
+            with self._beside_the_cell():
+                return repr(eval(expression, names))
+        except BaseException as error:  # User code: shown in place of the value.
+            raise MonarchError(summarize(error)) from None
+
+    @control_endpoint
+    def assist(self, question: Completing | Describing) -> Any:
+        with self._beside_the_cell():
+            return assistant.answer(question)
+
+    @contextlib.contextmanager
+    def _beside_the_cell(self) -> Iterator[None]:
+        """A collective from this thread would pair with one of the cell's."""
         forbidden = self._world.activity.forbidden_threads
         forbidden.add(threading.get_ident())
         try:
-            return repr(eval(expression, names))
-        except BaseException as error:  # User code: shown in place of the value.
-            raise MonarchError(summarize(error)) from None
+            yield
         finally:
             forbidden.discard(threading.get_ident())
             flush_streams()

@@ -205,7 +205,7 @@ def _run_without_loop(cell: Coroutine[Any, Any, ExecutionResult]) -> ExecutionRe
 INTERRUPTIBLE = frozenset({RankShell.run_ast_nodes.__code__, asyncio.BaseEventLoop.run_until_complete.__code__})
 
 shell: RankShell = RankShell.instance(
-    config=Config(HistoryManager={"enabled": False}),
+    config=Config(HistoryManager={"enabled": False}, Completer={"use_jedi": False}),
     compiler_class=_Compiler,
     displayhook_class=_DisplayHook,
     display_pub_class=Publisher,

@@ -6,6 +6,7 @@ from typing import Any
 
 _LOCAL = re.compile(r"%%local\s*(#.*)?\s*")
 _REMOTE = re.compile(r"%%remote\b")
+_REMOTE_HELP = re.compile(r"%remote\s+(.*\w\?\??)\s*")
 _STAYS = re.compile(
     r"%(monarch|remote)\b|\?+%+(monarch|remote|local)\b|%%local\?|%(re)?load_ext\s+monarch_magics|(exit|quit)(\(\))?\s*$"
 )
@@ -27,6 +28,8 @@ class AutoMode:
     def __call__(self, lines: list[str]) -> list[str]:
         if lines and _LOCAL.fullmatch(lines[0]):
             return lines[1:]
+        if query := len(lines) == 1 and _REMOTE_HELP.fullmatch(lines[0]):  # IPython would look the name up here.
+            return [f"get_ipython().run_line_magic('remote', {query[1]!r})\n"]
         if not self.is_on or self._depth or not lines or _REMOTE.match(lines[0]) or self._is_front_end_query():
             return lines
         rewritten = []

@@ -27,15 +27,20 @@ class _Syntax(NamedTuple):
     word_counts: range
 
 
-_SYNTAX: dict[str, _Syntax] = {}
+SYNTAX: dict[str, _Syntax] = {}
 _ANY = 1000
 _MESH = {"mesh": Kind.WORD}
 _RANKS = {"ranks": Kind.SELECTOR, **_MESH}
+REMOTE_OPTIONS = {
+    **_RANKS,
+    **dict.fromkeys(["out", "timeout"], Kind.WORD),
+    **dict.fromkeys(["local", "bg", "setup"], Kind.FLAG),
+}
 
 
 def _command(usage: str, options: dict[str, Kind], fewest: int = 0, most: int = 0) -> Callable[[Any], Any]:
     def register(run: Any) -> Any:
-        _SYNTAX[usage.split()[0]] = _Syntax(run, usage, options, range(fewest, most + 1))
+        SYNTAX[usage.split()[0]] = _Syntax(run, usage, options, range(fewest, most + 1))
         return run
 
     return register
@@ -54,9 +59,9 @@ class Commands:
     def dispatch(self, line: str) -> None:
         has_name = line.strip() and not line.lstrip().startswith(("--", "#"))
         name, *rest = line.split(maxsplit=1) if has_name else ("status", line)
-        if (name := name.lower()) not in _SYNTAX:
-            raise MonarchError(f"%monarch has no command {name!r}. {arguments.suggest(name, _SYNTAX)} See %monarch?")
-        syntax = _SYNTAX[name]
+        if (name := name.lower()) not in SYNTAX:
+            raise MonarchError(f"%monarch has no command {name!r}. {arguments.suggest(name, SYNTAX)} See %monarch?")
+        syntax = SYNTAX[name]
         parsed = arguments.parse(f"%monarch {name}", "".join(rest), syntax.options, takes_code=name == "peek")
         if len(parsed.words) not in syntax.word_counts:
             raise MonarchError(f"Usage: %monarch {syntax.usage}")
@@ -176,6 +181,10 @@ class Commands:
         values = mesh.pull_many(names, ranks=parsed.options.get("ranks"))
         self._namespace.update({target: values[name] for name, target in zip(names, targets, strict=True)})
 
+    @_command("reload [NAME] [--ranks SEL]", _RANKS, most=1)
+    def _reload(self, parsed: Arguments) -> None:
+        _mesh(parsed).reload(ranks=parsed.options.get("ranks"))
+
     @_command("wait [NAME]", _MESH, most=1)
     def _wait(self, parsed: Arguments) -> None:
         _mesh(parsed).wait()
@@ -187,7 +196,7 @@ class Commands:
     @_command("peek [--ranks SEL] [--mesh NAME] EXPR", _RANKS)
     def _peek(self, parsed: Arguments) -> None:
         if not parsed.code:
-            raise MonarchError(f"Usage: %monarch {_SYNTAX['peek'].usage}")
+            raise MonarchError(f"Usage: %monarch {SYNTAX['peek'].usage}")
         code, options = parsed.code, parsed.options
         if late := re.search(r"\s--(ranks|mesh)\b[^'\"]*$", code):
             code, options = (

@@ -2,24 +2,22 @@
 
 import contextlib
 import inspect
+import re
 from typing import Any
 
+from IPython.core import page
 from IPython.core.magic import Magics, cell_magic, line_cell_magic, line_magic, magics_class, no_var_expand
 
 from monarch.runtime.addresses import token
 from monarch_kernel import session, transfer
-from monarch_kernel.errors import MonarchError
+from monarch_kernel.errors import MonarchError, RemoteError
 from monarch_kernel.link import show_notices
-from monarch_magics import arguments
-from monarch_magics.arguments import Kind
+from monarch_magics import arguments, hints
 from monarch_magics.auto import AutoMode
-from monarch_magics.commands import Commands, variable_name
+from monarch_magics.commands import REMOTE_OPTIONS, Commands, variable_name
+from monarch_magics.editor import Editor
 
-_REMOTE_OPTIONS = {
-    "ranks": Kind.SELECTOR,
-    **dict.fromkeys(["mesh", "out", "timeout"], Kind.WORD),
-    **dict.fromkeys(["local", "bg", "setup"], Kind.FLAG),
-}
+_HELP = re.compile(r"\s*(\?{0,2})([^\W\d][\w.]*)(\?{0,2})\s*")
 
 
 @magics_class
@@ -28,7 +26,9 @@ class MonarchMagics(Magics):
 
     def __init__(self, shell: Any) -> None:
         super().__init__(shell)
-        self._commands = Commands(shell.user_ns, AutoMode(shell))
+        auto = AutoMode(shell)
+        self._commands, self._editor = Commands(shell.user_ns, auto), Editor(shell, auto)
+        shell.events.register("post_run_cell", hints.after_local_cell)
         shell.events.register("pre_run_cell", lambda _: show_notices())
         shell.events.register("post_run_cell", lambda _: _show_actors_output())
 
@@ -56,6 +56,7 @@ class MonarchMagics(Magics):
           %monarch pull A [--ranks SEL] [--as B]         Copy back, as a ValueMesh, or as the
                                                          plain value if SEL is one number.
           %monarch auto on|off             Send plain cells to the mesh. %%local keeps one here.
+          %monarch reload                  Load your edited modules again, keeping the variables.
 
         Busy ranks:
           %monarch wait | interrupt        Follow | stop a `%%remote --bg` cell.
@@ -108,7 +109,7 @@ class MonarchMagics(Magics):
 
           %remote --ranks 0 --out weights model.state_dict()
         """
-        parsed = arguments.parse("%remote" if cell is None else "%%remote", line, _REMOTE_OPTIONS, cell is None)
+        parsed = arguments.parse("%remote" if cell is None else "%%remote", line, REMOTE_OPTIONS, cell is None)
         options, code = parsed.options, parsed.code if cell is None else cell
         if parsed.words:
             raise MonarchError(
@@ -119,15 +120,26 @@ class MonarchMagics(Magics):
             raise MonarchError("There is nothing to run. For example: %remote print(rank)")
         out = variable_name(options["out"], "--out") if "out" in options else None
         mesh, shared = session.named(options.get("mesh")), token()
-        value = mesh.run(
-            code,
-            ranks=options.get("ranks"),
-            out=out is not None,
-            timeout=_seconds(options["timeout"]) if "timeout" in options else None,
-            background="bg" in options,
-            setup="setup" in options,
-            token=shared,
-        )
+        if (query := _HELP.fullmatch(code)) and (marks := query[1] or query[3]):
+            found = mesh.describe(query[2], len(marks) - 1, ranks=options.get("ranks"))
+            if found is None:
+                print(f"`{query[2]}` is not defined on the ranks.")
+            else:
+                page.page({"text/plain": found["text/plain"]})
+            return
+        try:
+            value = mesh.run(
+                code,
+                ranks=options.get("ranks"),
+                out=out is not None,
+                timeout=_seconds(options["timeout"]) if "timeout" in options else None,
+                background="bg" in options,
+                setup="setup" in options,
+                token=shared,
+            )
+        except RemoteError as error:
+            hints.add_to_remote_error(error, self.shell, options.get("mesh"))
+            raise
         if out:
             self.shell.user_ns[out] = value
         if "bg" in options:

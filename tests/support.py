@@ -157,6 +157,15 @@ class Kernel:
         """The value of an expression in the kernel, which must be a literal."""
         return eval(self.ok(f"%%local\nprint(repr({expression}))").stdout)
 
+    def complete(self, text):
+        """The texts that Tab makes of one in which ^ is the cursor, by default at its end."""
+        code, cursor = text.replace("^", ""), text.index("^") if "^" in text else len(text)
+        reply = self.client.complete(code, cursor, reply=True, timeout=60)["content"]
+        return [code[: reply["cursor_start"]] + match + code[reply["cursor_end"] :] for match in reply["matches"]]
+
+    def inspect(self, code):
+        return self.client.inspect(code, reply=True, timeout=60)["content"]["data"].get("text/plain", "")
+
     def interrupt(self):
         self.manager.interrupt_kernel()
 

@@ -3,17 +3,15 @@
 Until one is reached, nothing is traced and pdb is not even loaded.
 """
 
-import importlib.abc
-import importlib.util
 import os
 import sys
 from collections import Counter
-from collections.abc import Callable
-from types import FrameType, ModuleType, TracebackType
+from types import FrameType, TracebackType
 from typing import Any
 
 from monarch.logs.authors import author
 from monarch.runtime.context import Instance
+from monarch.runtime.imports import when_imported
 
 _proc_pid: int | None = None
 _visits: Counter[tuple[str, int]] = Counter()
@@ -25,10 +23,10 @@ def install() -> None:
     # Through the environment, so that it also holds in children that start a new interpreter.
     if os.environ.get("PYTHONBREAKPOINT") != "0":
         os.environ["PYTHONBREAKPOINT"] = f"{__name__}.set_trace"
-    _when_imported("pdb", lambda pdb: vars(pdb).update(set_trace=set_trace, post_mortem=post_mortem))
+    when_imported("pdb", lambda pdb: vars(pdb).update(set_trace=set_trace, post_mortem=post_mortem))
     for name in ("IPython.core.debugger", "ipdb"):
-        _when_imported(name, lambda module: setattr(module, "set_trace", set_trace))
-    _when_imported("torch.distributed", _prepare_torch)
+        when_imported(name, lambda module: setattr(module, "set_trace", set_trace))
+    when_imported("torch.distributed", _prepare_torch)
 
 
 def running_actor() -> Instance | None:
@@ -96,32 +94,3 @@ def _prepare_torch(dist: Any) -> None:
 
         dist.breakpoint = _distributed_breakpoint
         c10d_hooks.make_default_timeouts_patient()
-
-
-def _when_imported(name: str, prepare: Callable[[ModuleType], None]) -> None:
-    if name in sys.modules:
-        prepare(sys.modules[name])
-    else:
-        sys.meta_path.insert(0, _Watcher(name, prepare))
-
-
-class _Watcher(importlib.abc.MetaPathFinder):
-    """Prepares one module, just after it has first been imported."""
-
-    def __init__(self, name: str, prepare: Callable[[ModuleType], None]) -> None:
-        self._name, self._prepare = name, prepare
-
-    def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> Any:
-        if fullname != self._name:
-            return None
-        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
-        spec: Any = importlib.util.find_spec(fullname)
-        if spec is not None:
-            execute = spec.loader.exec_module
-
-            def execute_and_prepare(module: ModuleType) -> None:
-                execute(module)
-                self._prepare(module)
-
-            spec.loader.exec_module = execute_and_prepare
-        return spec

@@ -17,6 +17,8 @@ class _Row:
     text: str = ""
     is_drawn: bool = False
     """The cursor has come back to it, and may again."""
+    is_below: bool = False
+    """The cursor went up after drawing it. tqdm draws such a bar again at the top when it ends."""
     left_at: float = 0.0
 
 
@@ -46,25 +48,32 @@ class LineCutter:
         if self.was_cut:
             text, self.was_cut = text.removeprefix("\n"), False
         is_plain = len(self._rows) == 1 and not self._rows[0].is_drawn and not self._has_returned
-        if is_plain and "\r" not in text and ("\x1b" not in text or not _MOVES.search(text.replace("\n", ""))):
+        may_be_a_move = not self._rows[0].text and not text.strip("\n")
+        if (
+            is_plain
+            and not may_be_a_move
+            and "\r" not in text
+            and ("\x1b" not in text or not _MOVES.search(text.replace("\n", "")))
+        ):
             finished, newline, self._rows[0].text = (self._rows[0].text + text).rpartition("\n")
             finished += newline
         else:
             finished = self._draw(text)
         return finished + self.finish() if len(self._rows[self._at].text) > LONGEST_LINE else finished
 
-    def settle(self) -> str:
-        """Returns the rows that the cursor has left for good. Nested bars leave theirs only for a moment."""
-        before = time.monotonic() - SETTLE_SECONDS
-        return self._take(sum(row.left_at < before for row in self._rows[: self._at]))
+    def settle(self, seconds: float = SETTLE_SECONDS) -> str:
+        """Returns the rows that the cursor has left for that long. Nested bars leave theirs only for a moment."""
+        before = time.monotonic() - seconds
+        return self._take(sum(row.left_at <= before for row in self._rows[: self._at]))
 
     def finish(self) -> str:
         """Returns all that is left."""
-        self._rows[self._at].text += self._decoder.decode(b"", final=True)
-        self.was_cut = bool(self._rows[self._at].text)
-        for row in self._rows[self._at :]:
+        finished = self._take(self._at)
+        self._rows[0].text += self._decoder.decode(b"", final=True)
+        self.was_cut = bool(self._rows[0].text)
+        for row in self._rows:
             row.is_drawn = row.is_drawn or not row.text
-        finished = self._take(len(self._rows))
+        finished += self._take(len(self._rows))
         self._rows, self._at, self._has_returned = [_Row()], 0, False
         return finished
 
@@ -83,7 +92,8 @@ class LineCutter:
                     finished.append(self._take(self._at))
             elif not _MOVES.fullmatch(part):
                 row.text = part if self._has_returned else row.text + part
-                row.is_drawn, self._has_returned = row.is_drawn or self._has_returned, False
+                row.is_drawn |= self._has_returned
+                row.is_below = self._has_returned = False
             elif part.endswith("A"):
                 self._go_up(int(part[2:-1] or 1))
             elif self._has_returned or "2" in part:
@@ -91,6 +101,7 @@ class LineCutter:
         return "".join(finished)
 
     def _go_up(self, count: int) -> None:
+        self._rows[self._at].is_below = True
         missing = max(0, min(count - self._at, _MOST_ROWS - len(self._rows)))
         self._rows[:0] = [_Row() for _ in range(missing)]
         start, self._at = self._at + missing, max(0, self._at + missing - count)
@@ -101,5 +112,8 @@ class LineCutter:
         taken = self._rows[:count]
         del self._rows[:count]
         self._at -= count
+        if any(row.is_drawn and row.text.strip() for row in taken):
+            for row in self._rows:
+                row.text = "" if row.is_below else row.text
         texts = (row.text.rstrip(" ") if row.is_drawn else row.text for row in taken)
         return "".join(f"{text}\n" for text, row in zip(texts, taken, strict=True) if text or not row.is_drawn)

@@ -93,4 +93,4 @@ def _search(text: str, pattern: re.Pattern[str]) -> list[Chunk]:
     ]
     notices = [format.decode(*notice) for notice in _NOTICE_HEADER.findall(f"\n{text}")]
     matches = [chunk for chunk in chunks if chunk and chunk.stream != NOTICE]
-    return sorted(matches + notices, key=lambda chunk: chunk.time) if notices else matches
+    return sorted(notices + matches, key=lambda chunk: chunk.time) if notices else matches

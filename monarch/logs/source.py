@@ -30,7 +30,9 @@ class Source:
             tag = tag or Tag(descriptor, PLAIN_LEVELS[descriptor], self._cells[descriptor], "")
             if tag.stream == BEGIN_CELL:
                 self._cells[descriptor] = tag.cell
-            elif tag.stream == DISPLAY:
+                continue
+            self._keep_in_order(tag, descriptor)
+            if tag.stream == DISPLAY:
                 self._feed_display(tag, descriptor, part)
             else:
                 cutter = self._cutters.pop(tag, None) or LineCutter()
@@ -60,6 +62,12 @@ class Source:
     def unfinished(self) -> Unfinished:
         rows = ((tag.cell, row) for tag, cutter in self._cutters.items() for row in cutter.unfinished())
         return [(cell, row[:_LONGEST_ROW]) for cell, row in rows]
+
+    def _keep_in_order(self, tag: Tag, descriptor: int) -> None:
+        """An author that goes on to a record or a display is not in the middle of drawing."""
+        for other, cutter in self._cutters.items():
+            if other != tag and (other.stream, other.cell, other.origin) == (descriptor, tag.cell, tag.origin):
+                self._add(other, cutter.settle(0))
 
     def _add(self, tag: Tag, text: str) -> None:
         if text:

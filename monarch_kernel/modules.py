@@ -1,0 +1,130 @@
+"""The user's own modules: noticing that the ranks run an older version than the file holds, and reloading."""
+
+import contextlib
+import importlib.machinery
+import importlib.util
+import os
+import sys
+import weakref
+from collections.abc import Mapping, Sequence
+from types import CodeType, ModuleType
+from typing import Any
+
+from monarch.runtime.frames import is_users
+from monarch.runtime.selector import name_ranks
+
+Version = tuple[int, int]
+
+_MOST_NAMED = 4
+
+_loaded: dict[str, Version] = {}
+_unreported: dict[str, Version] = {}
+_older_objects: dict[tuple[str, str], list[weakref.ref[Any]]] = {}
+
+
+def version_of(path: str) -> Version | None:
+    with contextlib.suppress(OSError):
+        status = os.stat(path)
+        return status.st_mtime_ns, status.st_size
+    return None
+
+
+def watch_imports() -> None:
+    """On a rank: note the version of each of the user's files as it is imported."""
+    get_code = importlib.machinery.SourceFileLoader.get_code
+
+    def get_code_and_note(loader: importlib.machinery.SourceFileLoader, name: str) -> CodeType | None:
+        version = version_of(loader.path) if is_users(loader.path) else None
+        code = get_code(loader, name)
+        if version:
+            _note(loader.path, version)
+        return code
+
+    importlib.machinery.SourceFileLoader.get_code = get_code_and_note  # type: ignore[method-assign, assignment]
+    for path in filter(is_users, _imported()):  # On a user's own procs, actors may have come first.
+        if version := version_of(path):
+            _note(path, version)
+
+
+def take_news() -> dict[str, Version | None]:
+    """What has been loaded since the last call. None for a file whose import failed, or that is not a module."""
+    if not _unreported:
+        return {}
+    imported, paths = _imported(), list(_unreported)
+    news = {path: _unreported.pop(path) for path in paths}
+    return {path: version if path in imported else None for path, version in news.items()}
+
+
+def reload() -> None:
+    """On a rank: run edited modules again, and update their functions, classes and instances in place."""
+    from IPython.extensions.autoreload import superreload
+
+    importlib.invalidate_caches()
+    edited = {
+        path: module for path, module in _imported().items() if path in _loaded and _is_edited(path, _loaded[path])
+    }
+    for path, module in edited.items():
+        with contextlib.suppress(OSError):  # Its bytecode misses an edit of the same size within the same second.
+            os.unlink(importlib.util.cache_from_source(path))
+        before, names = _loaded[path], dict(vars(module))
+        try:
+            superreload(module, importlib.reload, _older_objects)
+        except BaseException:
+            vars(module).update(names)  # It does that itself after an error, but not after Stop.
+            _note(path, before)
+            raise
+    print(
+        f"Reloaded {', '.join(module.__name__ for module in edited.values())}."
+        if edited
+        else "No module has been edited."
+    )
+
+
+def _note(path: str, version: Version) -> None:
+    _loaded[path] = _unreported[path] = version
+
+
+def _imported() -> dict[str, ModuleType]:
+    """By file, in the order in which their imports ended. So each comes after those that it imports."""
+    modules = [
+        module for name, module in list(sys.modules.items()) if name != "__main__" and type(module) is ModuleType
+    ]
+    return {path: module for module in modules if isinstance(path := vars(module).get("__file__"), str)}
+
+
+def _is_edited(path: str, loaded: Version) -> bool:
+    return version_of(path) not in (loaded, None)
+
+
+class Versions:
+    """In the coordinator: which version of each file each rank has loaded."""
+
+    def __init__(self) -> None:
+        self._by_path: dict[str, dict[int, Version]] = {}
+
+    def take(self, rank: int, news: Mapping[str, Version | None]) -> None:
+        for path, version in news.items():
+            if version:
+                self._by_path.setdefault(path, {})[rank] = version
+            else:
+                self._by_path.get(path, {}).pop(rank, None)
+
+    def forget(self, ranks: Sequence[int]) -> None:
+        for rank in ranks:
+            self.take(rank, dict.fromkeys(self._by_path))
+
+    def warning(self, ranks: Sequence[int]) -> str | None:
+        names, behind = [], set[int]()
+        for path, loaded in self._by_path.items():
+            now = version_of(path)
+            if now and (stale := {rank for rank in ranks if loaded.get(rank, now) != now}):
+                folder, name = os.path.split(path)
+                names.append(f"{os.path.basename(folder)}/{name}" if name == "__init__.py" else name)
+                behind |= stale
+        if not names:
+            return None
+        more = f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
+        return (
+            f"{', '.join(names[:_MOST_NAMED])}{more} changed after being imported, so {name_ranks(behind)} will run "
+            "the old code. `%monarch reload` loads the new code, and keeps your variables."
+        )

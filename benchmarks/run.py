@@ -5,11 +5,11 @@ import shutil
 import sys
 from pathlib import Path
 
-from benchmarks import actors, cells, machine, report, safety
+from benchmarks import actors, cells, logs, machine, report, safety
 from benchmarks.model import BenchmarkError, Figures, Section
 from benchmarks.workspace import Interpreter
 
-SECTIONS = {"cells": cells.section, "actors": actors.section, "safety": safety.section}
+SECTIONS = {"cells": cells.section, "actors": actors.section, "safety": safety.section, "logs": logs.section}
 
 
 def main() -> None:

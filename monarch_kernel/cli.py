@@ -20,6 +20,8 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except BrokenPipeError:  # As under `| head`. click ends quietly.
+            raise
         except (MonarchError, OSError) as error:
             raise click.ClickException(str(error)) from None
 

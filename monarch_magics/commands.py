@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from monarch.actor import ProcMesh, debug_client
 from monarch.debugger import program
 from monarch.logs import query
-from monarch.logs.terminal import write
+from monarch.logs.terminal import kernel_shell, write
 from monarch.runtime.errors import group_ranks
 from monarch.runtime.selector import name_ranks
-from monarch_kernel import logs, registry, screen, session, tables, transfer
+from monarch_kernel import live, logs, registry, screen, session, tables, transfer
 from monarch_kernel.errors import MonarchError, interruption
 from monarch_kernel.mesh import Mesh
 from monarch_magics import arguments
@@ -231,7 +231,18 @@ class Commands:
         if mesh:
             mesh.flush()
         write(2, logs.describe_if_ended(log))
-        logs.show_text(log, query.read(log.folder, chosen, "times" in options))
+        if "text" in options or "times" in options or not kernel_shell():
+            logs.show_text(log, query.read(log.folder, chosen, "times" in options))
+            return
+        live.show_logs(
+            log.name,
+            log.folder,
+            None if mesh is None or mesh.has_ended else mesh,
+            ranks=list(chosen.ranks) if "ranks" in options else None,
+            level=chosen.level,
+            cell=chosen.cell,
+            pattern=options.get("grep"),
+        )
 
     @_command("stacks [NAME]", _MESH, most=1)
     def _stacks(self, parsed: Arguments) -> None:

@@ -20,7 +20,9 @@ from monarch.actor import Actor, current_rank, endpoint, this_host
 SMALL_MESH = 8
 LARGE_MESH = 64
 CALLS_IN_FLIGHT = 2000
+BROADCASTS = 200
 TENSOR_FLOATS = 16 * 2**20
+SAMPLES = 64
 SAMPLING_SECONDS = 1.5  # slow work gets fewer samples, which keeps the whole run short
 
 
@@ -29,10 +31,29 @@ class Echo(Actor):
 
     def __init__(self) -> None:
         self.rank = current_rank().rank
+        self.total = 0
 
     @endpoint
     def add_rank(self, number: int) -> int:
         return number + self.rank
+
+    @endpoint
+    def accumulate(self, number: int) -> int:
+        self.total += number
+        return self.total
+
+
+class AsyncEcho(Actor):
+    def __init__(self, other: Any) -> None:
+        self.other = other
+
+    @endpoint
+    async def echo(self, number: int) -> int:
+        return number
+
+    @endpoint
+    async def relay(self, number: int) -> int:
+        return await self.other.add_rank.call_one(number)
 
 
 class Summer(Actor):
@@ -43,6 +64,43 @@ class Summer(Actor):
     @endpoint
     def sum(self, tensor: torch.Tensor) -> float:
         return tensor.sum().item()
+
+
+class Holder(Actor):
+    def __init__(self) -> None:
+        self.tensor = torch.zeros(TENSOR_FLOATS)
+
+    @endpoint
+    def fill(self, value: int) -> None:
+        self.tensor.fill_(value)
+
+    @endpoint
+    def whole(self) -> torch.Tensor:
+        return self.tensor
+
+    @endpoint
+    def samples(self) -> list[float]:
+        return sample(self.tensor)
+
+    @endpoint
+    def share(self) -> Any:
+        from monarch.rdma import RDMABuffer  # Not at the top, where it would be part of the start that is timed.
+
+        return RDMABuffer(self.tensor)
+
+    @endpoint
+    def read(self, buffer: Any) -> list[float]:
+        buffer.read_into(self.tensor).get()
+        return sample(self.tensor)
+
+    @endpoint
+    def write(self, buffer: Any) -> None:
+        buffer.write_from(self.tensor).get()
+
+
+def sample(tensor: torch.Tensor) -> list[float]:
+    """Enough to show that all of a tensor has arrived, at next to no cost."""
+    return tensor[TENSOR_FLOATS // SAMPLES - 1 :: TENSOR_FLOATS // SAMPLES].tolist()
 
 
 def check(answers: list[Any], expected: list[Any]) -> None:
@@ -110,6 +168,50 @@ def time_small_messages(echoes: Any) -> dict[str, float]:
     }
 
 
+def time_adverbs(echoes: Any, async_echo: Any) -> dict[str, float]:
+    def broadcasts(_: int) -> list[int]:
+        for _ in range(BROADCASTS):
+            echoes.accumulate.broadcast(1)
+        return list(echoes.accumulate.call(0).get().values())
+
+    def time_round_trip(work: Callable[[int], int]) -> float:
+        return median_seconds(lambda step: [work(step)], lambda step: [step], warm_ups=100, samples=500)
+
+    return {
+        "choose": time_round_trip(lambda step: echoes.add_rank.choose(step * SMALL_MESH).get() // SMALL_MESH),
+        "stream": median_seconds(
+            lambda step: sorted(reply.get() for reply in echoes.add_rank.stream(step)),
+            lambda step: [step + rank for rank in range(SMALL_MESH)],
+            warm_ups=50,
+            samples=300,
+        ),
+        "broadcast": median_seconds(broadcasts, lambda step: [step * BROADCASTS] * SMALL_MESH, warm_ups=1, samples=7),
+        "async": time_round_trip(lambda step: async_echo.echo.call_one(step).get()),
+        "relay": time_round_trip(lambda step: async_echo.relay.call_one(step).get()),
+    }
+
+
+def time_held_tensors(holders: Any) -> dict[str, float]:
+    owner, other = holders.slice(gpus=0), holders.slice(gpus=1)
+    buffer = owner.share.call_one().get()
+
+    def write(_: int) -> list[float]:
+        other.write.call_one(buffer).get()
+        return owner.samples.call_one().get()
+
+    def time_move(source: Any, move: Callable[[int], list[float]]) -> float:
+        def fill(step: int) -> None:
+            source.fill.call_one(step).get()
+
+        return median_seconds(move, lambda step: [step] * SAMPLES, warm_ups=2, samples=7, prepare=fill)
+
+    return {
+        "reply_1": time_move(owner, lambda _: sample(owner.whole.call_one().get())),
+        "buffer_read": time_move(owner, lambda _: other.read.call_one(buffer).get()),
+        "buffer_write": time_move(other, write),
+    }
+
+
 def time_tensors(summers: Any) -> dict[str, float]:
     tensor = torch.empty(TENSOR_FLOATS)
     first = summers.slice(gpus=0)
@@ -138,8 +240,11 @@ def time_small_mesh() -> dict[str, float]:
         restarts.append(time.perf_counter() - started)
     figures["restart_8"] = median(restarts)
 
-    figures |= time_small_messages(procs.spawn("echo", Echo))
+    echoes = procs.spawn("echo", Echo)
+    figures |= time_small_messages(echoes)
+    figures |= time_adverbs(echoes, procs.slice(gpus=1).spawn("async_echo", AsyncEcho, echoes.slice(gpus=0)))
     figures |= time_tensors(summers)
+    figures |= time_held_tensors(procs.slice(gpus=slice(0, 2)).spawn("holder", Holder))
     procs.stop().get()
     return figures
 

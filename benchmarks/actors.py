@@ -24,6 +24,14 @@ ROWS = [
     Row("in_flight", "2,000 calls in flight", target=4),
     Row("tensor_1", "64 MB tensor to one actor, summed", target=5),
     Row("tensor_8", "64 MB tensor to 8, summed", target=7.5),
+    Row("choose", "`choose` among 8"),
+    Row("stream", "`stream` from 8"),
+    Row("broadcast", "200 `broadcast`s to 8, then a `call`"),
+    Row("async", "`call_one` on an async endpoint"),
+    Row("relay", "`call_one` on an actor that calls another"),
+    Row("reply_1", "64 MB tensor as a reply"),
+    Row("buffer_read", "64 MB `RDMABuffer`, read by another actor", target=5),
+    Row("buffer_write", "64 MB `RDMABuffer`, written by another actor", target=5),
 ]
 
 NOTES = [

@@ -15,6 +15,8 @@ NOTEBOOKS = Path(__file__).parent.parent / "notebooks"
 TRAINING = NOTEBOOKS / "01_train_across_cells.ipynb"
 FAILURES = NOTEBOOKS / "02_when_ranks_fail.ipynb"
 DEBUGGING = NOTEBOOKS / "03_find_a_nan.ipynb"
+ACTORS = NOTEBOOKS / "04_actors_and_supervision.ipynb"
+GRPO = NOTEBOOKS / "05_grpo.ipynb"
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -133,6 +135,27 @@ def test_typing_what_the_debugging_notebook_says_finds_the_nan(kernel):
     ]
     assert re.search(".*".join(findings), printed["breakpoint"], re.DOTALL), printed["breakpoint"]
     assert re.search(rf"-> train\(check\).*{stuck_sensor}", printed["post-mortem"], re.DOTALL), printed["post-mortem"]
+
+
+def test_the_tour_of_actors_recovers_from_each_failure(tmp_path):
+    cells = executed_cells(ACTORS, tmp_path)
+    for name, phrases in {
+        "adverbs": ["one: 112", "sum: 246"],
+        "error": ["On ranks 0-3", "return self.count / by", "still here: [10, 11, 112, 113]"],
+        "pool": ["squares: [0, 1, 4, 9]", "exited with code 1"],
+        "stop": ["The pool has cleaned up."],
+        "hook": ["ZeroDivisionError", "the others: [112, 113]"],
+    }.items():
+        for phrase in phrases:
+            assert phrase in text_of(cells[name]), name
+    assert cells["channel"].outputs[0].data["text/plain"] == "[(0, 112), (1, 113), (2, 10), (3, 11)]"
+    assert not any("Unhandled" in text_of(cell) for cell in cells.values())
+
+
+def test_grpo_raises_the_reward_from_chance(tmp_path):
+    rewards = list(map(float, re.findall(r"reward (\S+)", text_of(executed_cells(GRPO, tmp_path)["train"]))))
+    assert rewards[0] < 0.3
+    assert rewards[-1] > 0.8
 
 
 def test_the_runner_prints_output_and_stops_at_an_unexpected_error(tmp_path):

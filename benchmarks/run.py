@@ -5,11 +5,17 @@ import shutil
 import sys
 from pathlib import Path
 
-from benchmarks import actors, cells, logs, machine, report, safety
+from benchmarks import actors, cells, logs, machine, report, safety, widget
 from benchmarks.model import BenchmarkError, Figures, Section
 from benchmarks.workspace import Interpreter
 
-SECTIONS = {"cells": cells.section, "actors": actors.section, "safety": safety.section, "logs": logs.section}
+SECTIONS = {
+    "cells": cells.section,
+    "actors": actors.section,
+    "safety": safety.section,
+    "logs": logs.section,
+    "widget": widget.section,
+}
 
 
 def main() -> None:

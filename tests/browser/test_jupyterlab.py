@@ -228,6 +228,12 @@ def test_the_panel_shows_each_mesh_and_opens_the_debugger_on_a_stopped_rank(lab)
     finally:
         lab.command("terminal:shut-down")
 
+    cell = lab.begin("%remote breakpoint(); pass")
+    expect(cell).to_contain_text("monarch_dbg>")
+    panel.expect_states("breakpoint", "breakpoint")
+    panel.button("Interrupt").click()
+    assert "The cell was stopped." in lab.finish()
+
 
 def test_the_panel_follows_the_notebook_and_loads_the_magics_into_a_plain_kernel(lab):
     panel = open_panel(lab)

@@ -66,6 +66,15 @@ export class MeshView {
     setText(this.stopped, `${nameRanks(stopped)} at a breakpoint`);
   }
 
+  /** Each of these ends the ranks' cell. If the notebook is at the debugger's prompt, it would go on waiting there. */
+  async endCell(action: 'interrupt' | 'restart' | 'stop', options: { ranks?: number[] | null } = {}): Promise<void> {
+    const wasStopped = this.ranksIn('breakpoint').length > 0;
+    await ask(this.kernel, action, { mesh: this.mesh.key, ...options });
+    if (wasStopped && this.kernel.hasPendingInput) {
+      await this.kernel.interrupt();
+    }
+  }
+
   /** Until the next refresh. */
   rest(): void {
     this.reader = null;

@@ -202,8 +202,8 @@ export class MonarchPanel extends SidePanel {
     }
   }
 
-  private interrupt({ kernel, mesh }: MeshView): Promise<void> {
-    return this.attempt('Interrupt', `Interrupting ${mesh.name}…`, () => ask(kernel, 'interrupt', { mesh: mesh.key }));
+  private interrupt(view: MeshView): Promise<void> {
+    return this.attempt('Interrupt', `Interrupting ${view.mesh.name}…`, () => view.endCell('interrupt'));
   }
 
   private showStacks({ kernel, mesh }: MeshView): Promise<void> {
@@ -213,17 +213,16 @@ export class MonarchPanel extends SidePanel {
   }
 
   private async restart(view: MeshView): Promise<void> {
-    const { kernel, mesh } = view;
-    const choice = await askWhatToRestart(mesh.name, view.ranksIn('dead', 'stuck'), view.size);
+    const { name } = view.mesh;
+    const choice = await askWhatToRestart(name, view.ranksIn('dead', 'stuck'), view.size);
     if (choice) {
-      const restart = () => ask(kernel, 'restart', { mesh: mesh.key, ...choice });
-      await this.attempt('Restart', `Restarting ${mesh.name}…`, restart);
+      await this.attempt('Restart', `Restarting ${name}…`, () => view.endCell('restart', choice));
     }
   }
 
-  private async stop({ kernel, mesh }: MeshView): Promise<void> {
-    if (await confirmStop(mesh.name)) {
-      await this.attempt('Stop', `Stopping ${mesh.name}…`, () => ask(kernel, 'stop', { mesh: mesh.key }));
+  private async stop(view: MeshView): Promise<void> {
+    if (await confirmStop(view.mesh.name)) {
+      await this.attempt('Stop', `Stopping ${view.mesh.name}…`, () => view.endCell('stop'));
     }
   }
 

@@ -209,6 +209,11 @@
 
 /* The grid */
 
+/* The kernel has gone, so the states are stale. */
+.jupyter-widgets-disconnected .monarch-grid {
+  display: none;
+}
+
 .monarch-root [data-state] {
   --monarch-state: #8a8f98;
 }

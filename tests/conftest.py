@@ -27,7 +27,7 @@ def without_test_name():
         return (yield)
 
 
-pytest_runtest_call = pytest_fixture_setup = pytest.hookimpl(wrapper=True)(without_test_name)
+pytest_pyfunc_call = pytest_fixture_setup = pytest.hookimpl(wrapper=True)(without_test_name)
 
 
 def pytest_runtest_setup(item):
@@ -47,6 +47,7 @@ def private_folders():
         for name in ("XDG_STATE_HOME", "IPYTHONDIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR"):
             patch.setenv(name, str(root / name.lower()))
         patch.delenv("JPY_SESSION_NAME", raising=False)
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # Or each new process would compile the package.
         patch.setattr(monarch.actor, "unhandled_fault_hook", print)  # For a failure that arrives between tests.
         this_host().spawn_procs().stop().get()  # Starts this process's own agent and threads, which last.
         this_proc().initialized.get()  # And its route to itself.

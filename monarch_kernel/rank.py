@@ -22,7 +22,7 @@ import torch.distributed as dist
 from monarch.collectives import c10d_hooks, guards, stamps, store
 from monarch.collectives.c10d_hooks import GroupSpec
 from monarch.collectives.default_group import DefaultGroup
-from monarch.collectives.environment import rank_variables
+from monarch.collectives.environment import network, rank_variables
 from monarch.collectives.ledger import Ledger
 from monarch.collectives.repair import Repairs, Survey
 from monarch.collectives.training import Training
@@ -75,7 +75,8 @@ class Rank(Actor):
         point = Point(rank, self._extent)
         # Scripts take LOCAL_RANK for the number of their GPU, and all of these ranks share one host's.
         flat = Point(rank, Extent(["gpus"], [self._extent.nelements]))
-        os.environ.update(rank_variables(flat if self._uses_gpus else point, store.LOOPBACK, self._store_port))
+        store_at = (network().address, self._store_port)
+        os.environ.update(rank_variables(flat if self._uses_gpus else point, *store_at))
         publisher.prepare_libraries()
         modules.watch_imports()
         if self._threads:
@@ -93,7 +94,7 @@ class Rank(Actor):
             dist=dist,
         )
         scratch = os.path.join(os.path.dirname(local_node().address), f"{self._store_port}-")
-        self._world = World(rank, self._extent.nelements, store.connect(self._store_port), epoch, scratch)
+        self._world = World(rank, self._extent.nelements, store.connect(*store_at), epoch, scratch)
         self._default_group = DefaultGroup(self._world)
         self._training = Training(self._world)
         self._interrupter = Interrupter(self._world.activity)

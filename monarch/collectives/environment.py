@@ -2,8 +2,19 @@
 
 import os
 import sys
+from typing import NamedTuple
 
 from monarch.runtime.shape import Point
+
+
+class Network(NamedTuple):
+    address: str
+    interface: str
+
+
+def network() -> Network:
+    """Where this process serves a torch store and listens for gloo, so that the other ranks can reach it."""
+    return Network("127.0.0.1", "lo" if sys.platform == "linux" else "lo0")
 
 
 def shared_variables(threads: int | None) -> dict[str, str]:
@@ -13,11 +24,11 @@ def shared_variables(threads: int | None) -> dict[str, str]:
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
         "TORCH_NCCL_ENABLE_MONITORING": "0",
     }
-    loopback = "lo" if sys.platform == "linux" else "lo0"
+    interface = network().interface
     unset = {name: value for name, value in defaults.items() if name not in os.environ}
     if threads:
         unset["OMP_NUM_THREADS"] = str(threads)
-    return {**unset, "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    return {**unset, "GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
 
 
 def rank_variables(point: Point, address: str, port: int, has_store: bool = True) -> dict[str, str]:

@@ -6,17 +6,18 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from monarch.collectives.c10d_hooks import PATIENCE
+from monarch.collectives.environment import network
 
-LOOPBACK = "127.0.0.1"
 _TIMEOUT = timedelta(minutes=5)
 
 
 def serve() -> dist.TCPStore:
     """Left to itself a TCPStore listens on every interface, so it is given a socket."""
-    listener = socket.create_server((LOOPBACK, 0), backlog=1024)
+    address = network().address
+    listener = socket.create_server((address, 0), backlog=1024)
     port = listener.getsockname()[1]
     return dist.TCPStore(
-        LOOPBACK,
+        address,
         port,
         is_master=True,
         timeout=_TIMEOUT,
@@ -25,7 +26,7 @@ def serve() -> dist.TCPStore:
     )
 
 
-def connect(port: int) -> dist.TCPStore:
-    store = dist.TCPStore(LOOPBACK, port, timeout=_TIMEOUT)
+def connect(address: str, port: int) -> dist.TCPStore:
+    store = dist.TCPStore(address, port, timeout=_TIMEOUT)
     store.set_timeout(PATIENCE)
     return store

@@ -3,7 +3,9 @@
 import logging
 import re
 import time
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import islice, repeat
 
 from monarch.logs import catalog, format, store
 from monarch.logs.catalog import Log
@@ -14,10 +16,11 @@ from monarch_kernel.errors import MonarchError
 from monarch_kernel.selection import Ranks, select
 
 _MOST_NAMED = 12
-_MOST_IN_A_CELL = 10_000_000
-_PIECE = 1_500_000
+# JupyterLab draws this much in seconds. Three times as much takes it minutes, and it loses its connection.
+_MOST_BYTES, _MOST_LINES = 4_000_000, 100_000
+_TAIL_LINES, _TAIL_WIDTH = 20, 2000
 # Jupyter's server drops output above 3 MB in 3 s.
-_PAUSE_SECONDS = 3.1
+_BURST_BYTES, _PAUSE_SECONDS = 2_250_000, 3.1
 
 
 def find(name: str) -> Log:
@@ -57,24 +60,36 @@ def describe_if_ended(log: Log) -> str:
 
 
 def show_text(log: Log, texts: Iterable[str]) -> None:
-    """In a notebook, slowly enough that nothing is dropped."""
-    is_notebook, total, unpaused = bool(kernel_shell()), 0, 0
-    for text in texts:
-        for start in range(0, len(text), _PIECE // 4):
-            piece = text[start : start + _PIECE // 4]
-            size = len(piece.encode())
-            if is_notebook and unpaused + size > _PIECE * 1.5:
-                time.sleep(_PAUSE_SECONDS)
-                unpaused = 0
-            write(format.STDOUT, piece)
-            total, unpaused = total + size, unpaused + size
-        if is_notebook and total > _MOST_IN_A_CELL:
-            raise MonarchError(
-                "That is as much as a notebook can take. Choose fewer lines with --ranks, --cell, --level or --grep, "
-                f"or save them all: !monarch logs {log.folder.name} > log.txt"
-            )
-    if not total:
+    is_empty = True
+    for descriptor, text in _for_notebook(log, texts) if kernel_shell() else zip(repeat(format.STDOUT), texts):
+        write(descriptor, text)
+        is_empty = is_empty and not text
+    if is_empty:
         write(format.STDERR, "The log has no such lines.\n")
+
+
+def _for_notebook(log: Log, texts: Iterable[str]) -> Iterator[tuple[int, str]]:
+    """As much as a browser can draw, slowly enough that nothing is dropped, and then the count and the last lines."""
+    lines = (line for text in texts for line in text.split("\n")[:-1])
+    burst: list[str] = []
+    total = unpaused = 0
+    for line in islice(lines, _MOST_LINES):
+        size = len(line.encode()) + 2  # In JSON a newline takes two bytes.
+        if unpaused + size > _BURST_BYTES:
+            yield format.STDOUT, "".join(burst)
+            time.sleep(_PAUSE_SECONDS)
+            burst, unpaused = [], 0
+        burst.append(f"{line}\n")
+        total, unpaused = total + size, unpaused + size
+        if total > _MOST_BYTES:
+            break
+    yield format.STDOUT, "".join(burst)
+    tail = deque(enumerate(lines), _TAIL_LINES)
+    if tail and (count := tail[0][0]):
+        notice = f"... {count:,} line{'s' * (count > 1)} left out, as more would freeze the page."
+        advice = "Choose fewer with --ranks, --cell, --level or --grep, or save the whole log"
+        yield format.STDERR, f"{notice} {advice}: !monarch logs {log.folder.name} > log.txt\n"
+    yield format.STDOUT, "".join(f"{line[:_TAIL_WIDTH]}{'...' * (len(line) > _TAIL_WIDTH)}\n" for _, line in tail)
 
 
 def _script_of(log: Log) -> str | None:

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.support import lines_of
+from tests.support import lines_of, monarch
 
 WAIT = "import os, time\nwhile not os.path.exists({!r}): time.sleep(0.01)"
 
@@ -149,3 +149,14 @@ def test_stop_ends_an_endless_flood(kernel):
     assert kernel.finish(cell).error_name == "KeyboardInterrupt"
     assert "left out; to see all: %monarch logs shared-one --text --cell" in cell.stderr
     assert lines_of(kernel.ok("%remote print('next')").stdout, 2) == ["next"]
+
+
+@pytest.mark.parametrize(("count", "width"), [(150_000, 6), (5000, 1000)])
+def test_a_large_log_as_text_is_its_head_a_count_and_its_end(kernel, count, width):
+    kernel.ok(f"%remote --ranks 0 print('\\n'.join(str(line).zfill({width}) for line in range({count})))")
+    cell = kernel.ok("%monarch logs --text")
+    numbers = list(map(int, lines_of(cell.stdout, 0)))
+    left_out, name = re.fullmatch(r"\.\.\. ([\d,]+) lines left out.*!monarch logs (\S+) > .*\n", cell.stderr).groups()
+    assert numbers == [*range(count - 20 - int(left_out.replace(",", ""))), *range(count - 20, count)]
+    assert len(numbers) == 100_020 or 3_900_000 < len(cell.stdout) < 4_100_000
+    assert len(lines_of(monarch("logs", name).stdout, 0)) == count

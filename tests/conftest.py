@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 from hypothesis import HealthCheck, settings
+from jupyter_core.utils import ensure_event_loop
 
 import monarch.actor
 import monarch_kernel
@@ -51,6 +52,7 @@ def private_folders():
         patch.setattr(monarch.actor, "unhandled_fault_hook", print)  # For a failure that arrives between tests.
         this_host().spawn_procs().stop().get()  # Starts this process's own agent and threads, which last.
         this_proc().initialized.get()  # And its route to itself.
+        ensure_event_loop()  # So does the loop that jupyter_client makes for its first kernel.
         yield root
         close_local_node()
         support.wait_until(lambda: not support.our_processes(), what="the agent to end")

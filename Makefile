@@ -1,6 +1,7 @@
 PYTHON ?= python3
 
 BIN := .venv/bin
+IN_VENV := PATH="$(CURDIR)/$(BIN):$$PATH"
 INSTALLED := .venv/.installed
 PEERS_INSTALLED := .venv-peers/.installed
 NODE_INSTALLED := labextension/node_modules/.package-lock.json
@@ -15,7 +16,7 @@ TORCH := $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
 help:
 	@echo "make demo    Train a small language model on 4 ranks, printing each notebook cell's output"
 	@echo "make lab     Open that notebook in JupyterLab"
-	@echo "make test    Run the tests"
+	@echo "make test    Run the tests; ARGS='-n 3' runs them in three processes"
 	@echo "make lint    Check style, formatting and types"
 	@echo "make bench   Time Monarch Notebook beside its peers, which it installs in .venv-peers"
 	@echo "make setup   Only install into .venv, which the targets above do when they need to"
@@ -34,7 +35,7 @@ demo: $(INSTALLED)
 	$(BIN)/python notebooks/run.py $(NOTEBOOK)
 
 lab: $(INSTALLED)
-	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) $(ARGS) $(NOTEBOOK)
+	$(IN_VENV) jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) $(ARGS) $(NOTEBOOK)
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest $(ARGS)
@@ -48,7 +49,7 @@ bench: $(INSTALLED) $(PEERS_INSTALLED)
 	$(BIN)/python -m benchmarks.run --peers .venv-peers/bin/python $(ARGS)
 
 labextension: $(NODE_INSTALLED) | $(INSTALLED)
-	PATH="$(CURDIR)/$(BIN):$$PATH" npm --prefix labextension run build
+	$(IN_VENV) npm --prefix labextension run build
 
 labextension-check: labextension
 	npm --prefix labextension run lint

@@ -6,7 +6,6 @@ from benchmarks.model import OURS_NAME, BenchmarkError, Figures, Role, Row, Sect
 from benchmarks.workspace import OUR_INTERPRETER, Interpreter, fresh_workspace
 from tests.browser.lab import NO_BROWSER, Lab, find_browser, running_lab
 from tests.browser.views import View, widget_in
-from tests.live.test_in_kernel import logs
 
 RANKS = 4
 PRINTS = 60
@@ -100,7 +99,7 @@ def measure() -> Figures:
     with fresh_workspace(OUR_INTERPRETER, {}) as workspace, running_lab(workspace.folder, workspace.env) as lab:
         lab.open("bench.ipynb")
         lab.run(f"%monarch start {RANKS}")
-        widget = widget_in(lab.run(logs()))
+        widget = widget_in(lab.run("%monarch logs"))
         widget.expect_states(*["idle"] * RANKS)
         widget.root.evaluate(_WATCH)
         return _trickle(lab, widget) | _flood(lab, widget)

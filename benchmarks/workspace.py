@@ -94,6 +94,8 @@ def _environment(interpreter: Interpreter, folder: Path) -> dict[str, str]:
     }
     # An inherited path could hand our `monarch` to torchmonarch's interpreter.
     env.pop("PYTHONPATH", None)
+    # pip has compiled the peers, and Python by default does so for a checkout on first use.
+    env.pop("PYTHONDONTWRITEBYTECODE", None)
     if interpreter.import_path:
         env["PYTHONPATH"] = str(interpreter.import_path)
     return env

@@ -48,7 +48,7 @@ class LiveArea:
         self._handle: Any = None
         self._bars: list[str] = []
         self._running: list[str] = []
-        self._said = ""
+        self._heard = self._said = ""
 
     def show_bars(self, rows: list[str]) -> None:
         self._bars = rows
@@ -58,9 +58,13 @@ class LiveArea:
         if kernel_shell():
             self._running = [f"{progress.text} ({progress.seconds} s)"]
             self._draw()
-        elif progress.is_uneven and (headline := progress.text.partition(";")[0]) != self._said:
-            self._said = headline  # A terminal hears only of stragglers.
-            write(2, f"{progress.text}.\n")
+        elif progress.is_uneven:
+            # A terminal hears only of stragglers, and not of ranks that end a moment after the others.
+            headline = progress.text.partition(";")[0]
+            if headline == self._heard != self._said:
+                self._said = headline
+                write(2, f"{progress.text}.\n")
+            self._heard = headline
 
     def clear(self) -> None:
         if self._bars or self._running:

@@ -122,7 +122,7 @@ class Commands:
         if not isinstance(procs, ProcMesh):
             if mesh is None and name in self._namespace:
                 raise MonarchError(
-                    f"`{name}` is a {type(procs).__name__}. %monarch use needs a ProcMesh, or a mesh's name."
+                    f"`{name}` has the type {type(procs).__name__}. %monarch use needs a ProcMesh, or a mesh's name."
                 )
             mesh = session.use(name)
         elif mesh is not None and mesh.adopted is None and mesh.procs.addresses != procs.addresses:

@@ -110,7 +110,8 @@ class Selector:
             if not indices:
                 raise SelectorError("This range is empty.", self.text, item.position)
             if indices[-1] >= size:
-                problem = f"There is no {noun}{indices[-1]}: the mesh has {noun}{label_of(range(size))}."
+                those = name_ranks(range(size)) if noun == "rank " else noun + label_of(range(size))
+                problem = f"There is no {noun}{indices[-1]}: the mesh has {those}."
                 raise SelectorError(problem, self.text, item.position)
             chosen.update(indices)
         return sorted(chosen)

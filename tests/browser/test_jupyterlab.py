@@ -9,7 +9,6 @@ from playwright.sync_api import expect
 from monarch.runtime import selector
 from monarch.runtime.shape import Extent
 from tests.browser.views import open_panel, widget_in
-from tests.live.test_in_kernel import logs
 from tests.support import wait_until
 
 BLOCK = "import time\nwhile True: time.sleep(0.05)"
@@ -32,7 +31,7 @@ COMPLAINTS = [f"[1] green {HTML}", "[1] ERROR:root:disk is slow"]
 
 def test_the_widget_merges_filters_and_folds_while_a_cell_blocks(lab):
     lab.run("%monarch start dp=2 tp=2")
-    widget = widget_in(lab.run(logs()))
+    widget = widget_in(lab.run("%monarch logs"))
     widget.expect_states(*["idle"] * 4)
     lab.begin(TRAINING)
     widget.root.scroll_into_view_if_needed()
@@ -78,7 +77,7 @@ def test_the_widget_merges_filters_and_folds_while_a_cell_blocks(lab):
 
 def test_a_widget_above_a_loop_starts_with_its_filters_and_outlasts_a_reload_and_the_mesh(lab):
     lab.run("%monarch start 2\n%remote print('kept', rank); print('other')")
-    cell = lab.begin(f"{logs([1], '^kept')}\n%remote print('kept too')\n{BLOCK}")
+    cell = lab.begin(f"%monarch logs --ranks 1 --grep ^kept\n%remote print('kept too')\n{BLOCK}")
     widget = widget_in(cell)
     widget.expect_rows("[1] kept 1", "[0-1] kept too")
     assert lab.kernel_status == "busy"
@@ -97,7 +96,7 @@ def test_a_widget_above_a_loop_starts_with_its_filters_and_outlasts_a_reload_and
 
 def test_a_flood_leaves_the_widget_bounded_and_searchable(lab):
     lab.run("%monarch start 2\n%remote print('needle', rank)")
-    widget = widget_in(lab.run(logs()))
+    widget = widget_in(lab.run("%monarch logs"))
     widget.expect_rows("[0] needle 0", "[1] needle 1", in_any_order=True)
     widget.button("Fold").click()
     flood = """%%remote --bg
@@ -268,7 +267,7 @@ def test_remote_cells_are_highlighted_as_python(lab, line):
 
 def test_the_log_is_legible_in_both_themes(lab):
     lab.run("%monarch start 2\n%remote print(rank, *(f'\\x1b[{code}m{code}' for code in range(30, 38)))")
-    widget = widget_in(lab.run(logs()))
+    widget = widget_in(lab.run("%monarch logs"))
     expect(widget.root.locator(".monarch-row")).to_have_count(2)
     measure = """root => {
         const canvas = new OffscreenCanvas(1, 1).getContext('2d');

@@ -15,11 +15,6 @@ from tests.support import wait_until
 BLOCK = "%%remote\nprint('began')\nimport time\nwhile True: time.sleep(0.05)"
 
 
-def logs(ranks=None, pattern=None):
-    filters = f"ranks={ranks}, level=0, cell=None, pattern={pattern!r}"
-    return f"import monarch_kernel as k; m = k.current(); k.live.show_logs(m.name, m.log_folder, m, {filters})"
-
-
 def send(kernel, action, **parameters):
     request = kernel.client.session.msg(REQUEST, {"action": action, "parameters": parameters})
     kernel.client.control_channel.send(request)
@@ -86,7 +81,7 @@ def test_the_debug_command_needs_no_path(kernel):
 
 def test_the_widget_has_a_plain_form_and_stops_sending_when_closed(kernel):
     kernel.ok("%monarch start 2\n%remote print('all'); print('own', rank)")
-    (display,) = kernel.ok(logs([1])).displays
+    (display,) = kernel.ok("%monarch logs --ranks 1").displays
     assert display["text/plain"].splitlines()[1:] == ["[1] all", "[1] own 1"]
     assert "application/vnd.jupyter.widget-view+json" in display
     kernel.ok("import ipywidgets, threading; ipywidgets.Widget.close_all()")

@@ -48,7 +48,7 @@ def test_options_and_code_are_taken_as_typed(mesh):
     [
         ("%remote --rnaks 0 x = 2", "has no option --rnaks. Did you mean --ranks?"),
         ("%remote --ranks 0,,1 x = 2", "--ranks 0,,1 x = 2\n              ^"),
-        ("%remote --ranks 4 x = 2", "There is no rank 4: the mesh has rank 0-3."),
+        ("%remote --ranks 4 x = 2", "There is no rank 4: the mesh has ranks 0-3."),
         ("%remote --ranks 0x = 2", "Unexpected 'x'"),
         ("%remote --out 1y x = 2", "--out needs the name of a variable"),
         ("%remote --timeout soon x = 2", "--timeout needs a number"),
@@ -70,7 +70,7 @@ def test_options_and_code_are_taken_as_typed(mesh):
         ("%monarch pull x few", "Nothing was pulled: on ranks 1-3, `few` is not defined. `--ranks 0` selects"),
         ("%monarch pull x lone --ranks 0", "on rank 0, `lone` cannot be pickled"),
         ("%monarch pull x lone --as y", "--as renames one variable"),
-        ("%monarch use x", "`x` is a int"),
+        ("%monarch use x", "`x` has the type int"),
         ("%monarch auto maybe", "Usage: %monarch auto on|off"),
     ],
 )

@@ -108,6 +108,7 @@ class Link:
             raise (error.exception if isinstance(error.exception, MonarchError) else error) from None
         except SupervisionError as error:
             how = f"its coordinator {error.proc_ended}" if error.proc_ended else str(error)
+            how += ", as `monarch stop` does" * how.endswith("SIGKILL")
             raise MonarchError(
                 f"The mesh {self.record.name} has ended: {how}. `%monarch start` starts a new one."
             ) from None

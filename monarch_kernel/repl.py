@@ -14,11 +14,12 @@ _BANNER = f"""Monarch Notebook {monarch.__version__}
 
 def run(size: int | None, attach: str | None) -> None:
     print(_BANNER)
+    # Before the mesh starts, since IPython puts the current directory on the `sys.path` that ranks inherit.
+    app: Any = TerminalIPythonApp.instance()
+    app.initialize(["--no-banner", "--ext=monarch_magics"])
     if size is None and attach is None:
         print("There is no mesh yet: `%monarch start 4` starts one.")
     else:
         mesh = session.start(size) if attach is None else session.attach(attach)
         print(f"{'Started' if attach is None else 'Attached to'} {tables.describe_mesh(mesh.info())}.")
-    app: Any = TerminalIPythonApp.instance()
-    app.initialize(["--no-banner", "--ext=monarch_magics"])
     app.start()

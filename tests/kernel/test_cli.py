@@ -7,9 +7,9 @@ import pexpect
 from tests.support import MONARCH, monarch
 
 
-def open_repl(*arguments):
+def open_repl(*arguments, cwd=None):
     environment = {**os.environ, "TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
-    return pexpect.spawn(MONARCH, ["repl", *arguments], env=environment, encoding="utf-8", timeout=60)
+    return pexpect.spawn(MONARCH, ["repl", *arguments], env=environment, cwd=cwd, encoding="utf-8", timeout=60)
 
 
 def enter(repl, number, line, expected):
@@ -18,10 +18,12 @@ def enter(repl, number, line, expected):
     repl.expect_exact(expected)
 
 
-def test_the_repl_runs_lines_on_the_ranks_and_takes_ctrl_c():
-    with open_repl("-n", "2") as repl:
+def test_the_repl_runs_lines_on_the_ranks_and_takes_ctrl_c(tmp_path):
+    (tmp_path / "nearby.py").write_text("ONE = 1")
+    with open_repl("-n", "2", cwd=tmp_path) as repl:
         repl.expect_exact("2 ranks")
-        enter(repl, 1, "%remote x = torch.tensor(rank + 1); dist.all_reduce(x); x", "[0-1] tensor(3)")
+        line = "%remote import nearby; x = torch.tensor(rank + nearby.ONE); dist.all_reduce(x); x"
+        enter(repl, 1, line, "[0-1] tensor(3)")
         enter(repl, 2, "%monarch auto on", "Auto is on")
         enter(repl, 3, "print(6 * 7); __import__('time').sleep(999)", "] 42")
         repl.sendintr()

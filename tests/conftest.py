@@ -1,6 +1,7 @@
 import gc
 import queue
 import shutil
+import signal
 import tempfile
 import threading
 from pathlib import Path
@@ -19,6 +20,9 @@ from tests import support
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
+
+# A shell starts its background jobs with SIGINT ignored, and the processes of the tests would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def without_test_name():

@@ -214,7 +214,9 @@ def test_where_torch_lacks_a_hook_groups_are_replaced_and_stale_ones_raise(start
     mesh.run(f"{OBJECTS}\nold = dist.group.WORLD")
     assert "default group was replaced" in fails(mesh, "1 / rank; dist.all_reduce(x)")
     assert mesh.run("y = torch.ones(1); dist.all_reduce(y); dist.new_group(); y.item()", out=True).values() == [4] * 4
-    assert ("given up" if hooks == "SWAPPING" else "closure") in fails(mesh, "old.allreduce([x]).wait()", ranks=1)
+    # Every rank closes its connections, and gloo's words depend on which end was first.
+    with pytest.raises(RemoteError, match="given up" if hooks == "SWAPPING" else "pair closure|by peer"):
+        mesh.run("old.allreduce([x]).wait()", ranks=1)
     fails(mesh, "sharded.full_tensor()")
 
 

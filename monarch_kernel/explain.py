@@ -1,5 +1,6 @@
 """Putting what happened on the ranks into words."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 
 from monarch.runtime.errors import group_ranks
@@ -74,7 +75,8 @@ def deaths(ranks: Sequence[int], crew: Crew) -> list[str]:
         first = group[0]
         identity = crew.identities[first]
         process = f"pid {identity.pid} on {identity.host}" if len(group) == 1 else f"on {identity.host}"
-        lines = [f"{name_ranks(group).capitalize()} ({process}) {how}."]
+        fate = how if len(group) == 1 else re.sub(r"^was\b", "were", how)
+        lines = [f"{name_ranks(group).capitalize()} ({process}) {fate}."]
         if "SIGKILL" in how:
             lines.append("Unless someone killed it, the likely cause is that the machine ran out of memory.")
         if output := crew.last_output.get(first, "").splitlines()[-_LAST_LINES:]:

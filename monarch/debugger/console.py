@@ -13,7 +13,7 @@ from monarch.runtime.selector import SelectorError, label_of, name_ranks
 from monarch.runtime.serialize import Payload
 
 PROMPT = "monarch_dbg> "
-BANNER = "MONARCH DEBUGGER: n, s, p EXPR and w go to every stopped rank, c continues, and `help` has the rest."
+BANNER = "MONARCH DEBUGGER: n, s and p go to every stopped rank, c continues, h helps."
 
 # A step that takes longer may be waiting for a rank that is paused.
 _PATIENCE = 1.0

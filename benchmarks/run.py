@@ -5,13 +5,14 @@ import shutil
 import sys
 from pathlib import Path
 
-from benchmarks import actors, cells, logs, machine, report, safety, widget
+from benchmarks import actors, cells, logs, machine, report, safety, tensors, widget
 from benchmarks.model import BenchmarkError, Figures, Section
 from benchmarks.workspace import Interpreter
 
 SECTIONS = {
     "cells": cells.section,
     "actors": actors.section,
+    "tensors": tensors.section,
     "safety": safety.section,
     "logs": logs.section,
     "widget": widget.section,

@@ -156,17 +156,19 @@ class Mesh:
             raise MonarchError(f"Nothing was pushed: {bad[0]!r} cannot be the name of a variable.")
         chosen, _ = self._select(ranks)
         shells = self._link.answer(self._coordinator.reach.call_one(self._link.port, chosen))
+        receivers = [actor_mesh.take(shells, [at]) for at in range(len(chosen))] if scatter else [shells]
+        to = [actor_mesh.urgent_delivery("push", each) for each in receivers]
         try:
             if scatter:
                 parts = {name: transfer.split(name, value, len(chosen)) for name, value in values.items()}
-                payloads = [transfer.serialize({name: parts[name][at] for name in parts}) for at in range(len(chosen))]
+                shares = [{name: parts[name][at] for name in parts} for at in range(len(chosen))]
             else:
-                payloads = [transfer.serialize(values)]
+                shares = [values]
+            payloads = [transfer.serialize(share, to=each) for share, each in zip(shares, to, strict=True)]
         except MonarchError as error:
             raise MonarchError(f"Nothing was pushed: {error} Create it on the ranks, with %%remote.") from None
         # Whoever pushes a class or function by name means it as it is now.
         refresh = [definitions.id_of(value) for value in values.values() if isinstance(value, transfer.DEFINITIONS)]
-        receivers = [actor_mesh.take(shells, [at]) for at in range(len(chosen))] if scatter else [shells]
         try:
             staged = [
                 reply

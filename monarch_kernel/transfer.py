@@ -8,18 +8,23 @@ from typing import Any
 from monarch.runtime import definitions
 from monarch.runtime.definitions import Arrival
 from monarch.runtime.errors import summarize
-from monarch.runtime.serialize import Payload, dump
+from monarch.runtime.serialize import Delivery, HeldElsewhere, Payload, dump
 from monarch_kernel.errors import MonarchError
 
 _SCALARS = (type(None), bool, int, float, complex, str, bytes)
 DEFINITIONS = (type, types.FunctionType)
 
 
-def serialize(values: Mapping[str, Any], receiver_has: Collection[str] = ()) -> Payload:
-    """All in one pickle, so that variables that share objects or storage go on sharing them."""
+def serialize(values: Mapping[str, Any], receiver_has: Collection[str] = (), to: Delivery | None = None) -> Payload:
+    """All in one pickle, so that variables that share objects or storage go on sharing them.
+
+    Each of the ranks that they go `to` gets its own shard of a distributed tensor.
+    """
     try:
         return dump(dict(values), to_cpu=True, receiver_has=receiver_has)
     except Exception as error:  # Pickling runs user code.
+        if to and isinstance(error, HeldElsewhere):
+            return error.hand_over(functools.partial(serialize, values), to)
         culprit = next(iter(values)) if len(values) == 1 else None
         if culprit is None:
             for name, value in values.items():

@@ -17,6 +17,7 @@ FAILURES = NOTEBOOKS / "02_when_ranks_fail.ipynb"
 DEBUGGING = NOTEBOOKS / "03_find_a_nan.ipynb"
 ACTORS = NOTEBOOKS / "04_actors_and_supervision.ipynb"
 GRPO = NOTEBOOKS / "05_grpo.ipynb"
+TENSORS = NOTEBOOKS / "06_distributed_tensors.ipynb"
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -156,6 +157,20 @@ def test_grpo_raises_the_reward_from_chance(tmp_path):
     rewards = list(map(float, re.findall(r"reward (\S+)", text_of(executed_cells(GRPO, tmp_path)["train"]))))
     assert rewards[0] < 0.3
     assert rewards[-1] > 0.8
+
+
+def test_distributed_tensors_train_as_one_process_does(tmp_path):
+    cells = executed_cells(TENSORS, tmp_path)
+    first, last = map(float, re.findall(r"loss (\S+)", text_of(cells["single"])))
+    assert last < 0.5 * first
+    differences = re.findall(r"by (\S+)", text_of(cells["parallel"]) + text_of(cells["pipeline"]))
+    assert len(differences) == 3
+    assert max(map(float, differences)) < 1e-9
+    assert "image/png" in cells["show"].outputs[0].data
+    assert [name for name, cell in cells.items() if has_failed(cell)] == ["error"]
+    for phrase in ("first stage: tensor([2.])", "on rank 3", "# Rank 3 is out of bounds.", "IndexError"):
+        assert phrase in text_of(cells["error"])
+    assert len({lines_of(text_of(cells["remote"]), rank)[0] for rank in range(4)}) == 4
 
 
 def test_the_runner_prints_output_and_stops_at_an_unexpected_error(tmp_path):

@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -145,6 +145,29 @@ def connect_like(
             make: Any = dist.ProcessGroupNCCL if library == "nccl" else dist.ProcessGroupGloo
             made[library] = make(keys, spec.members.index(rank), len(spec.members), options)
     return {device: made[library] for device, library in libraries.items()}
+
+
+def connect_unlisted(
+    group: dist.ProcessGroup, spec: GroupSpec, store: dist.Store, interface: str, limit: timedelta
+) -> None:
+    """Give a backend to a group that torch does not know of. It needs no default group and no variable."""
+    if spec.backend == "nccl":
+        device, kind = "cuda", dist.ProcessGroup.BackendType.NCCL
+        backend: Any = dist.ProcessGroupNCCL(store, group.rank(), group.size(), dist.ProcessGroupNCCL.Options())
+    else:
+        device, kind, make = "cpu", dist.ProcessGroup.BackendType.GLOO, cast(Any, dist.ProcessGroupGloo)
+        options = make._Options()
+        options._devices, options._timeout = [make.create_device(interface=interface)], limit
+        backend = make(store, group.rank(), group.size(), options)
+    backend.set_timeout(spec.timeout)
+    group._set_default_backend(kind)
+    group._register_backend(torch.device(device), kind, backend)
+    group._set_group_name(c10d.GroupName(spec.name))
+    c10d._world.pg_group_ranks[group] = {member: index for index, member in enumerate(spec.members)}
+
+
+def forget_unlisted(group: dist.ProcessGroup) -> None:
+    c10d._world.pg_group_ranks.pop(group, None)
 
 
 def _unwrapped(backend: Any) -> Any:

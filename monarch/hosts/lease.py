@@ -27,11 +27,14 @@ class Lease:
         """`end` takes a reason, and the seconds after which it uses force."""
         self.shape, self.procs, self.group, self.end = shape, procs, group, end
         self.stopped: Future[None] | None = None
+        self.before_stop: dict[str, Callable[[], None]] = {}
         self._owner = current_owner()
         self._owner.procs[self] = self.stop
 
     def stop(self, reason: str) -> Future[None]:
         if self.stopped is None:
+            for finish in self.before_stop.values():
+                finish()
             self.stopped = self.end(reason, STOP_GRACE)
             self.stopped.when_done(lambda: self._owner.procs.pop(self, None))
         return self.stopped

@@ -1,9 +1,10 @@
 """Meshes of hosts and of procs."""
 
+import importlib
 import logging
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, Self, TypeVar
 
 from monarch.hosts import limits
@@ -21,7 +22,7 @@ from monarch.runtime.messages import SetLogLevel
 from monarch.runtime.node import local_node
 from monarch.runtime.port import Port
 from monarch.runtime.serialize import Payload, dump
-from monarch.runtime.shape import NO_DIMENSIONS, Extent, MeshView, Shape
+from monarch.runtime.shape import NO_DIMENSIONS, Extent, MeshView, Point, Shape
 
 A = TypeVar("A", bound=Actor)
 
@@ -130,6 +131,28 @@ class ProcMesh(MeshView, Creation):
         for address in self.addresses:
             local_node().send(address, SetLogLevel(level))
         return Change([printing, self.initialized])
+
+    def activate(self) -> Any:
+        """Make torch's operations run on every proc, from now on or until the end of the `with` block."""
+        return self._device_mesh().activate()
+
+    def rank_tensor(self, dim: str | Sequence[str]) -> Any:
+        """Each proc's index along a dimension, or along several, as a distributed tensor."""
+        return self._device_mesh().rank(dim)
+
+    def rank_tensors(self) -> dict[str, Any]:
+        return {label: self.rank_tensor(label) for label in self.extent}
+
+    def to_table(self) -> str:
+        """Each proc's coordinates, and its rank in the whole mesh."""
+        rows = [[*self.extent, "rank"]]
+        rows += [[*map(str, Point(at, self.extent).values()), str(rank)] for at, rank in enumerate(self._shape.ranks)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
+
+    def _device_mesh(self) -> Any:
+        # By name, as the engine is built on this package.
+        return importlib.import_module("monarch.tensor").spawn_tensor_engine(self)
 
     def _view(self, shape: Shape) -> Self:
         view = type(self)(shape, self._procs, self._directory, self._group)

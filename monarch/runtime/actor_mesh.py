@@ -15,6 +15,7 @@ from monarch.runtime.endpoints import Endpoint, Interface, PlainMethod, serializ
 from monarch.runtime.future import Creation, Future
 from monarch.runtime.messages import Spawn
 from monarch.runtime.node import local_node
+from monarch.runtime.serialize import Delivery
 from monarch.runtime.shape import MeshView, Shape
 from monarch.runtime.supervision import Supervision
 
@@ -82,6 +83,11 @@ def take(mesh: A, positions: Sequence[int]) -> A:
     return mesh._view(mesh._shape.take(positions))
 
 
+def urgent_delivery(name: str, mesh: object) -> Delivery:
+    assert isinstance(mesh, ActorMesh)
+    return Delivery(name, mesh._addresses, mesh._shape.ranks, is_urgent=True)
+
+
 def new_actor_id(name: str) -> str:
     return f"{name}-{addresses.token()}"
 
@@ -122,7 +128,8 @@ def spawn(
     mesh._refusal = refusal
     node, creator = local_node(), context().actor_instance
     local_dispatcher()
-    body = node.pack(serialize_arguments(actor_class.__name__, (actor_class, *args), kwargs), mesh._addresses)
+    payload = serialize_arguments(Target(actor_class.__name__, shape, mesh._addresses), (actor_class, *args), kwargs)
+    body = node.pack(payload, mesh._addresses)
     class_name = f"{actor_class.__module__}.{actor_class.__name__}"
     origin = Origin(mesh._name, class_name, creator, shape, tuple(procs), group)
     owner = None

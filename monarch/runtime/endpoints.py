@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import importlib
 import inspect
 import pickle
 import random
@@ -15,13 +16,16 @@ from monarch.runtime.future import Future
 from monarch.runtime.messages import Call
 from monarch.runtime.node import Node, local_node
 from monarch.runtime.port import NoPort, Port
-from monarch.runtime.serialize import Payload, dump_arguments
+from monarch.runtime.serialize import Delivery, HeldElsewhere, Payload, dump_arguments
 from monarch.runtime.shape import Shape
 from monarch.runtime.value_mesh import ValueMesh
 
 P = ParamSpec("P")
 R = TypeVar("R")
 A = TypeVar("A")
+
+_TENSOR_ENDPOINTS = "monarch.tensor.endpoints"
+"""By name, as it is built on this package."""
 
 _FIRST = range(1)
 _random = random.SystemRandom()  # It leaves the user's seeded streams alone, and differs between forks.
@@ -34,6 +38,7 @@ class Interface:
         self.is_endpoint = isinstance(member, EndpointMethod)
         endpoint = member if isinstance(member, EndpointMethod) else EndpointMethod(member, Mode.QUEUED)
         self.is_control, self.has_port = endpoint.mode is Mode.CONTROL, endpoint.has_port
+        self.propagate = endpoint.propagate
         # Defaults and annotations are left out, so that a mesh can be sent to any process.
         self._parameters = [
             (each.name, int(each.kind), each.default is not each.empty)
@@ -41,15 +46,17 @@ class Interface:
         ]
         self._accepted: set[tuple[Any, ...]] = set()
 
-    def serialize(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Payload:
+    def serialize(
+        self, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any], positions: Sequence[int] | None = None
+    ) -> Payload:
         form = (self.has_port, len(args), *kwargs)
         if form not in self._accepted:
             try:
                 self._signature().bind(*[None] * (1 + self.has_port), *args, **kwargs)
             except TypeError as error:
-                raise TypeError(f"{name}(): {error}") from None
+                raise TypeError(f"{target.name}(): {error}") from None
             self._accepted.add(form)
-        return serialize_arguments(name, args, kwargs)
+        return serialize_arguments(target, args, kwargs, positions)
 
     def _signature(self) -> inspect.Signature:
         parameter: Any = inspect.Parameter
@@ -113,7 +120,12 @@ class Endpoint(Generic[P, R]):
 
     def broadcast(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
         """Call every actor, with no reply. As nobody receives an exception, one fails the actor."""
-        self._cast(local_node(), self._interface.serialize(self._target.name, args, kwargs), self._all, None, 0)
+        self._cast(local_node(), self._interface.serialize(self._target, args, kwargs), self._all, None, 0)
+
+    def rref(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Call every actor, for distributed tensors that hold the results. The endpoint needs `propagate`."""
+        result: R = importlib.import_module(_TENSOR_ENDPOINTS).rref(self, args, kwargs)
+        return result
 
     def __call__(self, *args: object, **kwargs: object) -> NoReturn:
         name = self._target.name
@@ -133,7 +145,7 @@ class Endpoint(Generic[P, R]):
         combine: Combine,
     ) -> Future[Any]:
         target, node = self._target, local_node()
-        payload = self._interface.serialize(target.name, args, kwargs)
+        payload = self._interface.serialize(target, args, kwargs, positions)
         gather = Gather(node, target, positions, combine)
         gather.check_ended()
         future = gather.future
@@ -146,7 +158,7 @@ class Endpoint(Generic[P, R]):
         return future
 
     def _each(self, args: tuple[Any, ...], kwargs: dict[str, Any], by_arrival: bool) -> list[Future[R]]:
-        payload, node = self._interface.serialize(self._target.name, args, kwargs), local_node()
+        payload, node = self._interface.serialize(self._target, args, kwargs), local_node()
         each = Each(node, self._target, by_arrival)
         self._cast(node, payload, self._all, node.address, each.reply_id)
         each.check_ended()
@@ -155,8 +167,8 @@ class Endpoint(Generic[P, R]):
         return each.futures
 
     def _send(self, args: tuple[Any, ...], kwargs: dict[str, Any], port: Port[R] | None, to_one: bool) -> None:
-        payload, node = self._interface.serialize(self._target.name, args, kwargs), local_node()
         positions = [_random.choice(self._all)] if to_one else self._all
+        payload, node = self._interface.serialize(self._target, args, kwargs, positions), local_node()
         if port is None or isinstance(port, NoPort):
             self._cast(node, payload, positions, None, 0)
         elif self._interface.has_port and port.rank < 0:  # The actors get the channel itself, and may send many items.
@@ -222,7 +234,7 @@ def as_endpoint(method: Any, *, propagate: Any = None, explicit_response_port: b
     if not isinstance(method, PlainMethod):
         raise ValueError(f"as_endpoint takes a mesh's method that is not an endpoint already, not {method!r}")
     interface = copy.copy(method._interface)
-    interface.has_port = explicit_response_port
+    interface.has_port, interface.propagate = explicit_response_port, propagate
     return Endpoint(method._method, interface, method._target)
 
 
@@ -258,8 +270,16 @@ def _checked(endpoint: Endpoint[P, R]) -> Endpoint[P, R]:
     return endpoint
 
 
-def serialize_arguments(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Payload:
+def serialize_arguments(
+    target: Target, args: tuple[Any, ...], kwargs: dict[str, Any], positions: Sequence[int] | None = None
+) -> Payload:
     try:
         return dump_arguments(args, kwargs)
+    except HeldElsewhere as held:
+        hand_over = held.hand_over
     except (pickle.PicklingError, TypeError, ValueError, RuntimeError, AttributeError) as error:
-        raise TypeError(f"the arguments of {name}() cannot be pickled: {error}") from error
+        raise TypeError(f"the arguments of {target.name}() cannot be pickled: {error}") from error
+    chosen = range(len(target.addresses)) if positions is None else positions
+    addresses, ranks = [target.addresses[at] for at in chosen], [target.shape.ranks[at] for at in chosen]
+    again = functools.partial(serialize_arguments, target, args, kwargs)
+    return hand_over(again, Delivery(target.name, addresses, ranks, is_call=bool(target.mesh_id)))

@@ -15,7 +15,7 @@ from monarch.runtime.future import call_in_loop
 from monarch.runtime.messages import Call, Spawn
 from monarch.runtime.node import Node
 from monarch.runtime.runner import CLEANUP_SECONDS, OWNED_SECONDS, Letter, Runner
-from monarch.runtime.serialize import Payload
+from monarch.runtime.serialize import NotYet, Payload
 
 
 class SyncRunner(Runner):
@@ -133,7 +133,12 @@ class AsyncRunner(Runner):
 
     async def _handle_async(self, call: Call, payload: Payload) -> None:
         try:
-            self._answer(call, await self._invoke(call, payload))
+            try:
+                running = self._invoke(call, payload)
+            except NotYet as later:
+                await later.args[0]
+                running = self._invoke(call, payload)
+            self._answer(call, await running)
         except BaseException as error:  # User code: reported to the caller.
             if isinstance(error, asyncio.CancelledError) and self.ending:
                 raise

@@ -5,9 +5,9 @@ import importlib
 import io
 import pickle
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from types import CodeType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 
@@ -41,6 +41,28 @@ class Payload:
     def __reduce__(self) -> tuple[Any, ...]:
         parts = [self.stream, *self.buffers]
         return _nested, tuple(part if isinstance(part, Span) else pickle.PickleBuffer(part) for part in parts)
+
+
+class Delivery(NamedTuple):
+    """Who is to load a payload. One that `is_urgent` must not keep them waiting, so the sender waits instead."""
+
+    name: str
+    addresses: Sequence[str]
+    ranks: Sequence[int]
+    is_call: bool = False
+    is_urgent: bool = False
+
+
+class HeldElsewhere(TypeError):
+    """Pickling met a value that the receivers hold themselves. `hand_over` pickles again, knowing who they are."""
+
+    def __init__(self, message: str, hand_over: Callable[[Callable[[], Payload], Delivery], Payload]) -> None:
+        super().__init__(message)
+        self.hand_over = hand_over
+
+
+class NotYet(Exception):
+    """Loading a payload would block an event loop. Its argument is a Future, after which it can be loaded."""
 
 
 def dump(value: Any, *, to_cpu: bool = False, receiver_has: Collection[str] = (), defer_torch: bool = False) -> Payload:

@@ -1,0 +1,1 @@
+"""Remote functions that come with the tensor engine."""

@@ -1,0 +1,164 @@
+"""Reductions across a mesh, and copies from one mesh to another."""
+
+import functools
+import warnings
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+
+from monarch.runtime.shape import Index, Point, Shape
+from monarch.tensor import torch_hooks
+from monarch.tensor.dispatch import upload
+from monarch.tensor.exchanges import FOLDS, Reduce, Transfer
+from monarch.tensor.layout import Layout
+from monarch.tensor.mesh import DeviceMesh, Dimensions, as_device_mesh
+from monarch.tensor.state import active
+from monarch.tensor.storage import Handle, Storage, check, misuse, wrap
+from monarch.tensor.streams import Stream, as_held
+
+if TYPE_CHECKING:
+    from monarch.hosts.proc_mesh import ProcMesh
+
+T = TypeVar("T")
+
+_LOAD = 16
+
+
+def reduce(tensors: T, dims: Dimensions, reduction: str = "sum", scatter: bool = False, mesh: None = None) -> T:
+    """`Tensor.reduce`, for each tensor in a tuple, list or dict."""
+    return _each(tensors, lambda tensor: reduce_one(tensor, dims, reduction, scatter, mesh))
+
+
+def reduce_(tensors: T, dims: Dimensions, reduction: str = "sum", scatter: bool = False, mesh: None = None) -> T:
+    """`Tensor.reduce_`, for each tensor in a tuple, list or dict."""
+    return _each(tensors, lambda tensor: reduce_in_place(tensor, dims, reduction, scatter, mesh))
+
+
+def to_mesh(tensors: T, mesh: "DeviceMesh | ProcMesh", stream: Stream | None = None) -> T:
+    """`Tensor.to_mesh`, for each tensor in a tuple, list or dict. Every rank gets a copy of a local one."""
+
+    def move(tensor: Any) -> Any:
+        if isinstance(tensor, Handle | Sliced):
+            return tensor.to_mesh(mesh, stream)  # type: ignore[union-attr]
+        if active.recording:
+            active.recording.refuse("it copies a local tensor to the ranks")
+        copy = upload(tensor, as_device_mesh(mesh))
+        copy._held.stream = as_held(stream) if stream else active.stream
+        return copy
+
+    return _each(tensors, move)
+
+
+def slice_mesh(tensors: T, **indices: Index) -> T:
+    """`Tensor.slice_mesh`, for each tensor in a tuple, list or dict."""
+    return _each(tensors, lambda tensor: Sliced(tensor, indices))
+
+
+class Sliced:
+    """A tensor on some of its ranks, which can only be copied to a mesh."""
+
+    def __init__(self, tensor: Any, indices: dict[str, Index]) -> None:
+        check("slice_mesh", [tensor], any_stream=True)
+        self._tensor, self._source = tensor, tensor._held.mesh.slice(**indices)
+
+    def to_mesh(self, mesh: "DeviceMesh | ProcMesh", stream: Stream | None = None) -> Any:
+        return transfer(self._tensor, self._source, as_device_mesh(mesh), stream)
+
+    def __repr__(self) -> str:
+        return f"<{self._tensor._layout} on {self._source}, for to_mesh>"
+
+
+def reduce_one(tensor: Any, dims: Dimensions, reduction: str, scatter: bool, mesh: None, out: Any = None) -> Any:
+    if mesh is not None:
+        raise NotImplementedError("reduce cannot change the mesh. Follow it with `to_mesh`.")
+    check("reduce", [tensor] if out is None else [tensor, out], [] if out is None else [1])
+    _refuse_grad("reduce", tensor)
+    own: DeviceMesh = tensor._held.mesh
+    code, layout = _reduction(tensor._layout, own.groups(dims), own.labels(dims), reduction, scatter)
+    if out is not None and (not layout.describes(out) or out.device.type != layout.device.type):
+        raise TypeError(f"The reduction gives {layout} on {layout.device.type}, which cannot be written to {out!r}.")
+    own.engine.introduce_ranks()
+    storage = Storage(own, active.stream, layout.nbytes)
+    own.engine.issue(own.team, code, [tensor._held.id], [storage.id], None, _LOAD)
+    return wrap(storage, layout) if out is None else out.copy_(wrap(storage, layout))
+
+
+def reduce_in_place(tensor: Any, dims: Dimensions, reduction: str, scatter: bool, mesh: None) -> Any:
+    if scatter or reduction == "stack":
+        raise ValueError("reduce_ works in place, so it can neither scatter nor stack. Use reduce.")
+    return reduce_one(tensor, dims, reduction, scatter, mesh, out=tensor)
+
+
+def transfer(tensor: Any, source: DeviceMesh, mesh: DeviceMesh, stream: Stream | None) -> Any:
+    check("to_mesh", [tensor])
+    _refuse_grad("to_mesh", tensor)
+    if mesh.engine is not source.engine:
+        raise ValueError(
+            source.engine.ended
+            or "to_mesh copies between slices of one mesh of procs, but these were spawned apart. "
+            "Spawn them together, or fetch the tensor and pass that to `monarch.to_mesh`."
+        )
+    for label, size in source.extent.dims:
+        if mesh.sizes.get(label) != size:
+            raise ValueError(
+                f"to_mesh matches dimensions by name, but {label}={size} of {source.extent} is not in {mesh.extent}. "
+                "Choose the senders with `slice_mesh`."
+            )
+    if extra := [label for label, size in mesh.extent.dims if label not in source.sizes and size > 1]:
+        warnings.warn(f"to_mesh broadcasts along {extra}, which {source.extent} lacks.", stacklevel=3)
+    code, layout, ranks = _transfer(tensor._layout, source._shape, mesh._shape)
+    mesh.engine.introduce_ranks()
+    storage = Storage(mesh, as_held(stream) if stream else active.stream, layout.nbytes)
+    mesh.engine.issue(mesh.engine.outbox.team(ranks), code, [tensor._held.id], [storage.id], None, _LOAD)
+    return wrap(storage, layout)
+
+
+@functools.lru_cache(4096)
+def _reduction(
+    source: Layout, groups: tuple[tuple[int, ...], ...], labels: Sequence[str], reduction: str, scatter: bool
+) -> tuple[bytes, Layout]:
+    if reduction not in (*FOLDS, "stack"):
+        raise ValueError(f"{reduction!r} is not a reduction. They are {', '.join(FOLDS)} and stack.")
+    if len(labels) > 1 and (scatter or reduction == "stack"):
+        raise ValueError(f"stack and scatter work along one dimension, not along {list(labels)}.")
+    is_exact = not (source.dtype.is_floating_point or source.dtype.is_complex)
+    fits = {"avg": not is_exact, "min": not source.dtype.is_complex, "max": not source.dtype.is_complex}
+    if not fits.get(reduction, is_exact or not reduction.startswith("b")):
+        raise TypeError(f"The reduction {reduction!r} is not defined for {source.dtype}. Convert the tensor first.")
+    count, size = len(groups[0]), source.size
+    if scatter and size[:1] != (count,):
+        raise TypeError(f"To scatter among {count} ranks, the first axis must have size {count}, unlike {size}.")
+    if scatter != (reduction == "stack"):
+        size = size[1:] if scatter else (count, *size)
+    result = Layout.contiguous(size, source.dtype, source.device)
+    return Reduce(source, result, groups, reduction, scatter).encode(), result
+
+
+@functools.lru_cache(4096)
+def _transfer(source: Layout, senders: Shape, receivers: Shape) -> tuple[bytes, Layout, tuple[int, ...]]:
+    routes: dict[int, list[int]] = {}
+    for position, rank in enumerate(receivers.ranks):
+        point = Point(position, receivers.extent)
+        routes.setdefault(senders.slice({label: point[label] for label in senders.extent}).ranks[0], []).append(rank)
+    result = Layout.contiguous(source.size, source.dtype, source.device)
+    action = Transfer(source, result, tuple((sender, tuple(ranks)) for sender, ranks in routes.items()))
+    return action.encode(), result, tuple(sorted({*senders.ranks, *receivers.ranks}))
+
+
+def _refuse_grad(operation: str, tensor: torch.Tensor) -> None:
+    if tensor.requires_grad and torch.is_grad_enabled():
+        explanation = "It is not differentiable, so gradients would stop at it. Use `detach()` or torch.no_grad()."
+        raise misuse(operation, "REQUIRES_GRAD", explanation)
+
+
+def _each(tree: T, convert: Any) -> T:
+    """None stands for a gradient that there is not. Anything else would be left out silently."""
+
+    def one(leaf: Any) -> Any:
+        if leaf is not None and not isinstance(leaf, torch.Tensor | Sliced | int | float | str):
+            raise TypeError(f"This takes tensors in tuples, lists and dicts, not a {type(leaf).__name__}.")
+        return convert(leaf) if isinstance(leaf, torch.Tensor | Sliced) else leaf
+
+    converted: T = torch_hooks.tree_map(one, tree)
+    return converted

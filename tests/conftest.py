@@ -43,6 +43,21 @@ def pytest_runtest_setup(item):
             pytest.skip(f"needs {needed} CUDA device(s)")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(call):
+    """pytest-timeout shows only this process's stacks, and a cell that hangs does so on the ranks."""
+    report = yield
+    if call.excinfo and "pytest-timeout" in str(call.excinfo.value):
+
+        def add_stacks():
+            report.sections += [(f"Stacks of {mesh.name}", mesh.stacks()) for mesh in session.attached()]
+
+        asking = threading.Thread(target=add_stacks, daemon=True)
+        asking.start()
+        asking.join(20)
+    return report
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_folders():
     """Keeps the tests apart from the user's meshes and settings, and marks every process that they start."""

@@ -125,7 +125,7 @@ class Dispatcher(Sink):
             runner.stop(group.stop_reason)
         elif owner and owner[0] in self._node.ended:
             runner.stop("its owner has ended")
-        elif group.setup_error:
+        elif group.setup_error and not group.setups_left:  # The other setups of its group are still awaited.
             raised: Raised = group.setup_error.load()
             runner.fail(None, f"The setup callback of its proc raised:\n{raised.report}")
         runner.was_refused = runner.ending is not None

@@ -21,6 +21,10 @@ from monarch.actor import (
     this_proc,
 )
 from monarch.allocator import AllocConstraints, AllocSpec, LocalAllocator, ProcessAllocator
+from monarch.runtime.dispatch import local_dispatcher
+from monarch.runtime.messages import Spawn
+from monarch.runtime.node import local_node
+from tests.support import wait_until
 
 TWO = AllocSpec(AllocConstraints(), gpus=2)
 
@@ -107,6 +111,19 @@ def test_setup_may_be_async_or_take_the_context_and_its_error_is_reported(owned,
         procs.initialized.get()
     with pytest.raises(SupervisionError, match=r"(?s)setup callback.*ZeroDivisionError"):
         run_on(procs, int)
+
+
+def test_a_setup_that_fails_on_one_inside_proc_before_the_others_have_begun_is_reported(owned, monkeypatch):
+    send, groups = local_node().send, local_dispatcher()._groups
+
+    def send_slowly(address, message):
+        if isinstance(message, Spawn) and message.position == 1:
+            wait_until(lambda: groups[message.group].setup_error)
+        send(address, message)
+
+    monkeypatch.setattr(local_node(), "send", send_slowly)
+    with pytest.raises(ActorError, match="ZeroDivisionError"):
+        owned(ProcMesh.from_alloc(LocalAllocator().allocate(TWO), setup=lambda: 1 / 0)).initialized.get(30)
 
 
 def test_a_proc_that_dies_while_starting_gives_its_exit_code_and_traceback(owned):

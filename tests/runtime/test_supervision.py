@@ -104,8 +104,8 @@ def explode():
     raise KeyError("exploded")
 
 
-def child_on_new_procs(kind, port):
-    return this_host().spawn_procs({"gpus": 2}).spawn("child", kind, port)
+def child_on_new_procs(kind, *arguments):
+    return this_host().spawn_procs({"gpus": 2}).spawn("child", kind, *arguments)
 
 
 @both_kinds
@@ -257,17 +257,22 @@ def test_an_actor_can_stop_itself_after_answering(spawn_procs, events, faults, k
 @pytest.mark.parametrize("how", ["stop the actor", "stop its procs", "kill its proc"])
 def test_what_an_actor_owns_ends_with_it(spawn_procs, events, how):
     procs, elsewhere = spawn_procs(), spawn_procs()
-    owner = procs.spawn("owner", Sync, events.port)
-    child = owner.apply.call_one(child_on_new_procs, Async, events.port).get()
-    guest = owner.apply.call_one(lambda port: elsewhere.spawn("guest", Sync, port), events.port).get()
+    # Messages from different senders arrive in any order, so each says when it was sent.
+    port, times = Channel.open()
+    arguments = (events.port, True, lambda: port.send((time.monotonic(), context().actor_instance.name)))
+    owner = procs.spawn("owner", Sync, *arguments)
+    child = owner.apply.call_one(child_on_new_procs, Async, *arguments).get()
+    guest = owner.apply.call_one(lambda: elsewhere.spawn("guest", Sync, *arguments)).get()
     pids = child.apply.call(os.getpid).get().values()
     guest.apply.call_one(int).get()
     if how == "kill its proc":
         owner.apply.broadcast(os._exit, 1)
     else:
         (owner if how == "stop the actor" else procs).stop().get()
-    assert sorted(events.next()[1] for _ in range(3)) == ["child", "child", "guest"]
-    assert how == "kill its proc" or events.next() == ("cleanup", "owner", None)
+    count = 3 if how == "kill its proc" else 4
+    names = [name for _, name in sorted(times.recv().get(30) for _ in range(count))]
+    assert [*sorted(names[:3]), *names[3:]] == ["child", "child", "guest", "owner"][:count]
+    assert how == "kill its proc" or ("cleanup", "owner", None) in [events.next() for _ in range(count)]
     wait_until(lambda: not any(map(is_alive, pids)))
     with pytest.raises(SupervisionError, match="its owner has ended"):
         guest.apply.call_one(int).get()

@@ -24,12 +24,19 @@ def serialize(values: Mapping[str, Any], receiver_has: Collection[str] = (), to:
         return dump(dict(values), to_cpu=True, receiver_has=receiver_has)
     except Exception as error:  # Pickling runs user code.
         if to and isinstance(error, HeldElsewhere):
-            return error.hand_over(functools.partial(serialize, values), to)
+            return _hand_over(error, values, to)
         culprit = next(iter(values)) if len(values) == 1 else None
         if culprit is None:
             for name, value in values.items():
                 serialize({name: value}, receiver_has)
         raise MonarchError(f"`{culprit or ', '.join(values)}` cannot be pickled ({summarize(error)}).") from None
+
+
+def _hand_over(held: HeldElsewhere, values: Mapping[str, Any], to: Delivery) -> Payload:
+    try:
+        return held.hand_over(functools.partial(serialize, values), to)
+    except TypeError as error:
+        raise MonarchError(f"{error} `--ranks` selects the ranks that have it.") from None
 
 
 def deserialize(payload: Payload, arrival: Arrival) -> dict[str, Any]:

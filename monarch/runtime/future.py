@@ -198,6 +198,15 @@ def in_thread(work: Callable[[], T], name: str) -> Future[T]:
     return done
 
 
+def block_on(future: Future[T]) -> Future[T]:
+    """Wait where the caller has no way to `await`, and so should not be told to. Returns the Future, done."""
+    gate = threading.Lock()
+    gate.acquire()
+    future.when_done(gate.release)
+    _acquire(gate, None)
+    return future
+
+
 def call_in_loop(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: object) -> None:
     """Schedule a callback from another thread. If the loop has closed, nobody is waiting for it."""
     with contextlib.suppress(RuntimeError):

@@ -44,7 +44,7 @@ def coalescing() -> Iterator[None]:
             outbox.holders.remove(token)
         if not depth:
             for engine in live_engines():
-                engine.outbox.flush()
+                engine.outbox.catch_up()
 
 
 class Recording:
@@ -109,6 +109,7 @@ class _Program:
         captured = [storage for each, storage in recording.outside.items() if each not in given]
         self.inputs = [*given, *(storage.id for storage in captured)]
         self.captured = [weakref.ref(storage) for storage in captured]
+        self.departures = [storage.departures for storage in captured]
         self.writes = [at for at, each in enumerate(self.inputs) if each in recording.written]
         self.forgets = [at for at, each in enumerate(self.inputs) if each in recording.written | recording.exposed]
         self.changed = [tensor for each, tensor in recording.changed.items() if each not in given]
@@ -209,9 +210,9 @@ class _Compiled:
         program = self._programs.get(key)
         if program:
             captured = [storage for each in program.captured if (storage := each()) is not None]
-            is_current = len(captured) == len(program.captured) and not (program.engine and program.engine.ended)
+            is_stale = [storage.departures for storage in captured] != program.departures
             # An argument that it also uses from outside would be two inputs, or one where there were two.
-            if not is_current or any(storage in captured for storage in storages):
+            if is_stale or (program.engine and program.engine.ended) or any(each in captured for each in storages):
                 program = None
             elif program.is_verified:
                 result = program.replay(self._name, [*storages, *captured])

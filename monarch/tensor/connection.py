@@ -72,8 +72,12 @@ class Connection:
             self._activity.waits.check("the collective")
 
     def ledger(self) -> Ledger:
-        counts = self._activity.counts.copy()
-        return Ledger({**counts, self._group.key: self._group.issued()} if self._group else counts)
+        if self._group is None:
+            return Ledger()
+        # In this order, so that the counts include whatever was issued before the wait.
+        awaited = tuple(self._activity.waits.by_thread.copy().values())
+        counts = {**self._activity.counts, self._group.key: self._group.issued()}
+        return Ledger(counts, unfinished=tuple(self._group.unfinished()), awaited=awaited)
 
     def was_let_down(self, error: BaseException) -> bool:
         return self.is_released or is_caused_by_others(error)

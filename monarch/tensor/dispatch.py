@@ -40,6 +40,7 @@ _plans: dict[tuple[Any, ...], Plan] = {}
 _default_dtype = torch.get_default_dtype
 
 
+@torch_hooks.hidden_from_dynamo
 def dispatch(_: object, op: OpOverload, types: object, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
     """`__torch_dispatch__`, of both the tensor and the mode."""
     traits, special = _operators.get(id(op)) or _learn(op)
@@ -109,6 +110,7 @@ def rebind(tensor: Any, storage: Storage, layout: Layout) -> None:
     """Make an existing tensor another view, as `t.data = ...` does."""
     with torch_hooks.without_dispatch(), _inference_as_for(tensor):
         torch.Tensor.data.__set__(tensor, wrap(storage, layout))  # type: ignore[attr-defined]
+    tensor._held.departures += 1
     tensor._held, tensor._layout = storage, layout
     if active.recording and not active.recording.has_made(storage):
         active.recording.refuse("it gives a tensor from outside another shape or storage")
@@ -220,6 +222,14 @@ def _read(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return reading.scalar(args[0]) if isinstance(args[0], Handle) else NotImplemented
 
 
+def _equal(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not any(isinstance(each, Handle) for each in args):
+        return NotImplemented
+    if op is aten.allclose.default:
+        return reading.scalar(aten.all.default(_decompose(aten.isclose.default, args, kwargs)))
+    return args[0].shape == args[1].shape and reading.scalar(aten.all.default(aten.eq.Tensor(*args)))
+
+
 def _compatible(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return isinstance(args[0], Handle) == isinstance(args[1], Handle)
 
@@ -249,6 +259,8 @@ def _locally(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
 _SPECIAL: dict[str, Special] = {
     "aten.lift_fresh.default": _lift,
     "aten._local_scalar_dense.default": _read,
+    "aten.equal.default": _equal,
+    "aten.allclose.default": _equal,
     "aten._has_compatible_shallow_copy_type.default": _compatible,
 }
 

@@ -68,6 +68,8 @@ def rref(endpoint: Endpoint[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
     sender = threading.Thread(target=send, name="monarch-rref")
     sender.start()
     sender.join()
+    mesh.team.load += _LOAD
+    mesh.engine.outbox.catch_up()
     return results
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from monarch.runtime import actor_mesh
 from monarch.runtime import future as futures
+from monarch.runtime.context import current_owner
 from monarch.runtime.errors import SupervisionError
 from monarch.runtime.future import Future
 from monarch.runtime.node import Sink, local_node
@@ -44,12 +45,14 @@ class Engine(Sink):
         if not living:
             raise RuntimeError(f"These procs have ended: rank 0 {node.ended[procs[0]]}. Spawn new ones.")
         place = everyone if len(living) == len(procs) else everyone.take(living)
-        arguments = (self.id, [_gpu_of(Point(rank, root)) for rank in everyone.ranks])
+        arguments = (self.id, node.address, [_gpu_of(Point(rank, root)) for rank in everyone.ranks])
         self._owned = actor_mesh.spawn(self.id, Worker, (arguments, {}), place, procs, group=group, is_owned=True)
         self.outbox = Outbox(actor_mesh.reference(self.id, Worker, everyone, procs))
         self.everyone = self.outbox.team(everyone.ranks)
         self._sink_id = node.add_sink(self)
         node.on_close.append(self._at_exit)
+        self._owner = current_owner()
+        self._owner.others[self] = self._stop_with_owner
 
     def issue(
         self, team: Team, code: bytes, reads: Sequence[int], outputs: Sequence[int], extra: Any, load: int = 1
@@ -72,7 +75,8 @@ class Engine(Sink):
     def introduce_ranks(self) -> None:
         """Before the first collective. It waits for the ranks to start, but not for their work."""
         if not self._is_introduced and not self.ended:
-            ids = [0 if reply.exception() else reply.get() for reply in self.everyone.workers.port_id.call_each()]
+            replies = map(futures.block_on, self.everyone.workers.port_id.call_each())
+            ids = [0 if reply.exception() else reply.get() for reply in replies]
             self.outbox.put(self.everyone, (Introduce().encode(), "", (), (), list(zip(self.procs, ids, strict=True))))
             self._is_introduced = True
 
@@ -86,7 +90,7 @@ class Engine(Sink):
             self._end("its exit() was called")
             self.everyone.workers.close.call_each()
             stopped = self._owned.stop("the tensor engine has exited")
-        stopped.get()
+        futures.block_on(stopped)
         if failure:
             failure.throw()
 
@@ -99,6 +103,10 @@ class Engine(Sink):
         if address in self.procs and not self._living():
             self._end(f"rank {self.procs.index(address)}, the last of its procs, {reason}")
 
+    def _stop_with_owner(self, reason: str) -> Future[None]:
+        self._end(reason)
+        return futures.finished(None)
+
     def _living(self) -> list[int]:
         return [rank for rank, proc in enumerate(self.procs) if proc not in self._node.ended]
 
@@ -106,7 +114,8 @@ class Engine(Sink):
         """Wait for all work. Returns the first failure that nobody has received."""
         self.outbox.flush()
         replies = self.outbox.team(tuple(self._living())).workers.failures.call_each()
-        futures.all_done(replies).get(timeout)
+        done = futures.all_done(replies)
+        (futures.block_on(done) if timeout is None else done).get(timeout)
         reports = [reply.get() for reply in replies if not reply.exception()]
         unseen = [
             failure
@@ -117,10 +126,12 @@ class Engine(Sink):
         return min(unseen, key=lambda failure: failure.batch, default=None)
 
     def _at_exit(self) -> None:
+        """A script that has run to its end waits for the ranks, whose last work may be to save its results."""
         if not self.ended:
+            is_hurried = futures.has_ipython_shell() or hasattr(sys, "last_value")
             try:
-                with contextlib.suppress(TimeoutError):
-                    if failure := self._finish(_SECONDS_AT_EXIT):
+                with contextlib.suppress(TimeoutError, KeyboardInterrupt):
+                    if failure := self._finish(_SECONDS_AT_EXIT if is_hurried else None):
                         failure.throw()
             except (RemoteException, SupervisionError) as error:
                 print(f"An operation on distributed tensors failed, and nobody fetched it.\n{error}", file=sys.stderr)
@@ -133,6 +144,7 @@ class Engine(Sink):
             "Activate a live mesh, or `monarch.no_mesh` for local tensors."
         )
         self._node.sinks.pop(self._sink_id, None)
+        self._owner.others.pop(self, None)
         self.outbox.close()
         if _engines.get((self.procs, self.group)) is self:
             del _engines[self.procs, self.group]

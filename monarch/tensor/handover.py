@@ -115,11 +115,10 @@ def reply_id_of(ticket: int, position: int) -> int:
 def take(engine: str, ranks: dict[str, int] | None, ticket: int, may_defer: bool, payload: Payload) -> Any:
     """Load a payload with this rank's tensors. Without `ranks`, the procs are all in this process."""
     place = (engine, ranks[local_node().address] if ranks else context().actor_instance.place.rank)
-    box, done = _box(place, ticket), threading.Event()
+    box = _box(place, ticket)
     if may_defer and not box.done() and asyncio._get_running_loop():
         raise NotYet(futures.all_done([box]))  # The engine may be waiting for another task of this loop.
-    box.when_done(done.set)
-    done.wait()
+    futures.block_on(box)
     with _lock:
         _boxes[place].pop(ticket, None)
     return slots.load(payload, box.get())

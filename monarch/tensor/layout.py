@@ -74,9 +74,9 @@ class Layout:
             torch_hooks.set_bits(view, self.is_conj, self.is_neg)
         return view
 
-    def fake(self, nbytes: int) -> torch.Tensor:
-        """Within `torch_hooks.faking`: a tensor with this layout in a storage of that size."""
-        whole = torch.empty(-(-nbytes // self.dtype.itemsize), dtype=self.dtype, device=self.device)
+    def fake(self, nbytes: int, device: str | None = None) -> torch.Tensor:
+        """In a fake mode, or on the meta device: a tensor with this layout in a storage of that size."""
+        whole = torch.empty(-(-nbytes // self.dtype.itemsize), dtype=self.dtype, device=device or self.device)
         view = whole.as_strided(self.size, self.stride, self.offset).detach()
         torch_hooks.set_bits(view, self.is_conj, self.is_neg)
         return view

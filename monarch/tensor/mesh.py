@@ -62,6 +62,8 @@ class DeviceMesh(MeshView):
 
     def labels(self, dims: Dimensions) -> tuple[str, ...]:
         """Dimensions of this mesh. None at all means every one."""
+        if not isinstance(dims, str | Sequence):
+            raise TypeError(f"Dimensions of a mesh are given by name, as {self.extent.labels} are, not as {dims!r}.")
         labels = (dims,) if isinstance(dims, str) and dims else tuple(dims) or tuple(self.extent)
         self.size(labels)
         if len(set(labels)) < len(labels):

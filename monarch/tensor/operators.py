@@ -98,8 +98,7 @@ class Operator(Action):
         for result, (at, layout) in zip(results, self.outputs, strict=True):
             if layout.describes(result):
                 storage = result.untyped_storage()
-                is_plain = not (id(storage) in taken or result.storage_offset() or result.is_conj() or result.is_neg())
-                if not (is_plain and result.stride() == layout.stride):
+                if id(storage) in taken or result.storage_offset() or not _lies_as(result, layout):
                     result = layout.allocate(result.device).copy_(result)
                 taken[id(storage)] = storage
             elif at == 0 and result is not None:
@@ -126,10 +125,16 @@ def _picker(slots: tuple[Slot, ...]) -> Callable[[list[Any]], Sequence[Any]]:
     return lambda pool: [_take(pool, slot) for slot in slots]
 
 
+def _lies_as(tensor: torch.Tensor, layout: Layout) -> bool:
+    """Whether its memory holds its values in this layout. torch leaves some signs implied, and some zeros."""
+    is_implied = tensor.is_conj() or tensor.is_neg() or torch_hooks.is_zero_tensor(tensor)
+    return tensor.stride() == layout.stride and not is_implied
+
+
 def to_bytes(tensor: torch.Tensor) -> bytes:
     """The storage of a CPU tensor, as `Layout.fresh` would have it."""
     layout = Layout.fresh(tensor)
-    if tensor.stride() != layout.stride or tensor.is_conj() or tensor.is_neg():
+    if not _lies_as(tensor, layout):
         tensor = layout.allocate(tensor.device).copy_(tensor)
     return bytes(memory.view_at(tensor.data_ptr(), layout.nbytes))
 

@@ -109,6 +109,13 @@ class Outbox:
                     del self._living[each.id]
             return answers
 
+    def catch_up(self) -> None:
+        """After operations were held back."""
+        for team in list(self._teams.values()):
+            if team.load >= _BATCH and not holders:
+                self._pace(team)
+        self.flush()
+
     def close(self) -> None:
         self._is_open = False
         self._living.clear()
@@ -125,7 +132,7 @@ class Outbox:
         team.unreceipted = 0
         team.receipts.append(futures.all_done(self.flush(team)))
         while len(team.receipts) >= _MOST_AHEAD // _BATCHES_A_RECEIPT:
-            team.receipts.popleft().get()
+            futures.block_on(team.receipts.popleft())
 
     def _send(self, batch: int, entries: list[Entry], asked: Team | None) -> list[Future[Any]]:
         teams = frozenset([team for team, _ in entries])

@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 Members = tuple[int, ...]
 Meeting = tuple[Members, int]
 
-_ARRIVED, _VERDICT, _LEFT = range(3)
+_ARRIVED, _VERDICT, _WAITING, _LEFT, _FAILED = range(5)
+_EVER: Meeting = ((), 0)
 _OBITUARY_SECONDS = 2.0
 
 
@@ -88,6 +89,7 @@ class Peers(Sink):
                 self._running.clear()
                 self._node.ticking.discard(self)
                 for meeting in joined:
+                    self._notes.pop((meeting, _WAITING), None)
                     self._notes.pop((meeting, _LEFT), None)
 
     def close(self) -> None:
@@ -95,7 +97,9 @@ class Peers(Sink):
         self._is_closed = True
         self._review()
 
-    def disconnect(self) -> None:
+    def disconnect(self, has_failed: bool) -> None:
+        if has_failed:  # The process lives on, so nobody else would tell them.
+            self._tell(range(len(self._ports)), _EVER, _FAILED, None)
         self._node.sinks.pop(self.port_id, None)
         for connection in self._connections.values():
             connection.close()
@@ -112,6 +116,10 @@ class Peers(Sink):
         self._review()
 
     def tick(self) -> None:
+        """While users' code runs: tell the other members what it waits for."""
+        for meeting, connection in list(self._running.items()):
+            if (own := connection.ledger()).awaited:
+                self._tell(meeting[0], meeting, _WAITING, own)
         self._review()
 
     def _meet(self, meeting: Meeting, failure: Failure | None, on_gpu: bool, gpu: object) -> "Connection":
@@ -188,6 +196,8 @@ class Peers(Sink):
     def _loss(self, members: Members) -> RankLost | None:
         if self._is_closed:
             return RankLost("The tensor engine has exited.")
+        for member in self._notes.get((_EVER, _FAILED), {}).keys() & members:
+            return RankLost(f"An operation between ranks could not complete: the engine of rank {member} has failed.")
         for member in members if self._node.ended else ():
             if reason := self._node.ended.get(proc := self._ports[member].address):
                 return RankLost(f"An operation between ranks could not complete: rank {member} {reason}.", proc)
@@ -199,18 +209,24 @@ class Peers(Sink):
             for meeting, connection in self._running.items():
                 if self._obstacle(meeting):
                     connection.release("another rank has failed")
-                elif (notes := self._notes.get((meeting, _LEFT))) and (
-                    reason := self._find_doomed(meeting, connection, notes)
-                ):
+                elif reason := self._find_doomed(meeting, connection, self._notes.get((meeting, _LEFT), {})):
                     connection.release(reason)
             self._changed.notify_all()
 
     def _find_doomed(
         self, meeting: Meeting, connection: "Connection", notes: dict[int, Any], also_finished: Sequence[int] = ()
     ) -> str | None:
-        ledgers = {member: notes[member][1] if member in notes else ledger.Ledger() for member in meeting[0]}
-        ledgers[self._rank] = connection.ledger()
-        return ledger.find_doomed(ledgers, [*notes, *also_finished], after_failure=True)
+        """`notes` are from the members that have left. A ledger that is out of date proves no less than it did."""
+        waiting = self._notes.get((meeting, _WAITING), {})
+        if not (notes or waiting):
+            return None
+        ledgers = {member: waiting.get(member, ledger.Ledger()) for member in meeting[0]}
+        ledgers |= {member: left for member, (_, left) in notes.items()} | {self._rank: connection.ledger()}
+        finished = [*notes, *also_finished]
+        if reason := ledger.find_doomed(ledgers, finished, after_failure=True):
+            return reason
+        is_cycle = ledger.is_cycle(ledgers, [member for member in meeting[0] if member not in finished])
+        return "the ranks were waiting for each other" if is_cycle else None
 
     def _tell(self, members: Iterable[int], meeting: Meeting, kind: int, note: object) -> None:
         for member in members:

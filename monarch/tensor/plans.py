@@ -4,6 +4,7 @@ That takes a hundred times as long as looking the plan up again, so `describe` r
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -177,27 +178,31 @@ def _is_inexact(layout: Layout) -> bool:
     return layout.dtype.is_floating_point or layout.dtype.is_complex
 
 
-def _run_on_fakes(
-    traits: Traits, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: list[Any]
-) -> tuple[list[torch.Tensor], list[torch.UntypedStorage], Any]:
-    with torch_hooks.faking(), torch_hooks.without_autocast():
-        fakes = [tensor._layout.fake(tensor._held.nbytes) for tensor in tensors]
-        storages, unused = [fake.untyped_storage() for fake in fakes], iter(fakes)
+def _run_on_fakes(traits: Traits, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: list[Any]) -> Any:
+    """The fakes, the storages that they began with, and the result."""
 
-        def faked(value: Any) -> Any:
-            if type(value) in (list, tuple):
-                return [faked(each) for each in value]
-            return next(unused) if isinstance(value, torch.Tensor) else value
+    def run(mode: AbstractContextManager[Any], device: str | None = None) -> Any:
+        with mode:
+            fakes = [tensor._layout.fake(tensor._held.nbytes, device) for tensor in tensors]
+            storages, unused = [fake.untyped_storage() for fake in fakes], iter(fakes)
 
-        try:
+            def faked(value: Any) -> Any:
+                if type(value) in (list, tuple):
+                    return [faked(each) for each in value]
+                return next(unused) if isinstance(value, torch.Tensor) else value
+
             return fakes, storages, traits.op(*faked(args), **{name: faked(each) for name, each in kwargs.items()})
-        except torch_hooks.DEPENDS_ON_DATA:
-            raise RuntimeError(
-                f"The result of {traits.name} depends on a distributed tensor's values, which only the ranks have. "
-                "Use an operation of fixed shape, such as torch.where, or do this in a `monarch.remote` function."
-            ) from None
-        except (RuntimeError, IndexError, ValueError, TypeError, AssertionError) as error:
-            raise error.with_traceback(None) from None  # The frames of torch's shape functions are of no help.
+
+    try:
+        # A view does not depend on the device, and a loop that indexes needs a new plan in each round.
+        return run(torch_hooks.without_dispatch(), "meta") if traits.is_view else torch_hooks.with_fakes(run)
+    except torch_hooks.DEPENDS_ON_DATA:
+        raise RuntimeError(
+            f"The result of {traits.name} depends on a distributed tensor's values, which only the ranks have. "
+            "Use an operation of fixed shape, such as torch.where, or do this in a `monarch.remote` function."
+        ) from None
+    except (RuntimeError, IndexError, ValueError, TypeError, AssertionError) as error:
+        raise error.with_traceback(None) from None  # The frames of torch's shape functions are of no help.
 
 
 class _Template:

@@ -1,13 +1,14 @@
 """How the client learns what a function of the user's will return, without the values."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 from monarch.runtime.serialize import Payload
 from monarch.tensor import functions, slots, torch_hooks
-from monarch.tensor.activation import get_active_mesh, no_mesh
+from monarch.tensor.activation import get_active_mesh
 from monarch.tensor.layout import Layout
 from monarch.tensor.mesh import DeviceMesh, ProcessGroup
 from monarch.tensor.state import active
@@ -33,17 +34,17 @@ def predict(
     """Run `propagate` on fake tensors. The payload ends in the arguments and keywords."""
     if isinstance(propagate, str):
         return None, ()
-    outside = functions.is_inside.set(True)
-    try:
-        with no_mesh.activate(), torch_hooks.without_autocast(), torch.inference_mode(False):
-            with torch_hooks.faking() as mode:
-                fakes = [tensor._layout.fake(tensor._held.nbytes) for tensor in tensors]
-            *_, args, kwargs = slots.load(slots.snapshot(arguments), fakes, groups)
-            with torch_hooks.faking(mode), torch.enable_grad(), functions.watching(fakes) as writes:
-                expected = functions.outline(propagate(*args, **kwargs))
+
+    def run(mode: AbstractContextManager[Any]) -> Prediction:
+        functions.is_inside.set(True)
+        with mode:
+            fakes = [tensor._layout.fake(tensor._held.nbytes) for tensor in tensors]
+        *_, args, kwargs = slots.load(slots.snapshot(arguments), fakes, groups)
+        with mode, functions.watching(fakes) as writes:
+            expected = functions.outline(propagate(*args, **kwargs))
         return expected, tuple(writes)
-    finally:
-        functions.is_inside.reset(outside)
+
+    return torch_hooks.with_fakes(run)
 
 
 def prepare(

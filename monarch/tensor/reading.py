@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 
-from monarch.runtime.future import Future
+from monarch.runtime.future import Future, block_on
 from monarch.runtime.serialize import dump
 from monarch.tensor import slots, torch_hooks
 from monarch.tensor.failure import Failure
@@ -100,7 +100,7 @@ def scalar(tensor: Any, is_any: bool = False) -> Any:
             active.recording.refuse("torch reads a tensor's value in it, as an optimizer does unless it is `fused`")
         mesh = tensor._held.mesh
         replies, load = _ask(mesh, mesh.team, [tensor])
-        copies = [load(reply.get())[0] for reply in replies]
+        copies = [load(block_on(reply).get())[0] for reply in replies]
     with torch_hooks.without_dispatch():
         values = [copy.item() for copy in copies]
     if is_any:

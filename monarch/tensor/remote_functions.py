@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 import pkgutil
 import random
 from collections.abc import Callable, Mapping, Sequence
@@ -30,7 +31,7 @@ _LOAD = 4
 _MOST_PREDICTIONS = 4096
 
 _random = random.SystemRandom()
-_predictions: dict[object, Prediction] = {}
+_tried: dict[object, Prediction] = {}
 
 
 class _Call:
@@ -72,17 +73,30 @@ class _Call:
         replies = self.mesh.engine.ask(self._whole(team), Answer(*self.fields), self.reads, self.payload)
         return [reply.then(lambda answer: reading.answer_of(answer).load()) for reply in replies]
 
-    def try_once(self) -> Prediction:
+    def predict(self, propagate: Propagate, known: dict[object, Prediction]) -> Prediction:
+        """Once for each kind of arguments. If their values make a difference after all, the ranks report that."""
+        if propagate == "inspect":
+            return None, ()
+        if callable(propagate) and self.payload.buffers:
+            return propagation.predict(propagate, self.payload, self.tensors, self.groups)
+        key = (self.fields, hashlib.sha1(self.payload.stream, usedforsecurity=False).digest())
+        if (prediction := known.get(key)) is None:
+            if len(known) >= _MOST_PREDICTIONS:
+                known.clear()
+            if callable(propagate):
+                prediction = propagation.predict(propagate, self.payload, self.tensors, self.groups)
+            else:
+                prediction = self._try_once()
+            known[key] = prediction
+        return prediction
+
+    def _try_once(self) -> Prediction:
         if self.groups:
             raise TypeError(f"{self.name} takes a process group, so one rank cannot try it alone. Give it `propagate`.")
-        key = (self.fields[0], self.fields[2], bytes(self.payload.stream))
-        if key not in _predictions:
-            first = reading.team_at(self.mesh, None, {})
-            (reply,) = self.mesh.engine.ask(first, Trial(*self.fields), self.reads, self.payload)
-            if len(_predictions) >= _MOST_PREDICTIONS:
-                _predictions.clear()
-            _predictions[key] = reading.answer_of(reply.get())
-        return _predictions[key]
+        first = reading.team_at(self.mesh, None, {})
+        (reply,) = self.mesh.engine.ask(first, Trial(*self.fields), self.reads, self.payload)
+        prediction: Prediction = reading.answer_of(futures.block_on(reply).get())
+        return prediction
 
     def any_one(self) -> Team:
         return self.mesh.engine.outbox.team((_random.choice(self.mesh.team.ranks),))
@@ -104,6 +118,7 @@ class Remote(Endpoint[P, R], Generic[P, R]):
         if callable(function):
             functools.update_wrapper(self, function, updated=())
         self._function, self._propagate = function, propagate
+        self._predictions = {} if callable(propagate) else _tried
         self._name = function if isinstance(function, str) else getattr(function, "__name__", repr(function))
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:  # type: ignore[override]
@@ -115,10 +130,7 @@ class Remote(Endpoint[P, R], Generic[P, R]):
         if self._propagate == "mocked":
             raise NotImplementedError('propagate="mocked" is not supported. Give a function, or leave it out.')
         call = self._bind(args, kwargs)
-        if self._propagate is None or self._propagate == "cached":
-            result = call.issue(call.try_once())
-        else:
-            result = call.issue(propagation.predict(self._propagate, call.payload, call.tensors, call.groups))
+        result = call.issue(call.predict(self._propagate, self._predictions))
         return result
 
     rref = __call__
@@ -141,7 +153,7 @@ class Remote(Endpoint[P, R], Generic[P, R]):
         self._bind(args, kwargs).issue((None, ()))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _blank, (), {"_function": self._function, "_propagate": None, "_name": self._name}
+        return _blank, (), {**vars(self), "_predictions": {}}
 
     def __repr__(self) -> str:
         return f"remote({self._name})"
@@ -204,7 +216,7 @@ def call_on_shard_and_fetch(
 
 
 def _blank() -> Remote[..., Any]:
-    """State comes after creation, so that a function may refer to itself. Its `propagate` is of no use there."""
+    """State comes after creation, so that a function may refer to itself."""
     return Remote.__new__(Remote)
 
 

@@ -1,5 +1,6 @@
 """The client's record of a storage on the ranks, and the rules on who may use it."""
 
+import weakref
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -24,14 +25,15 @@ class Storage:
     """None of the attributes below has been set, so an operation need not look at them."""
     dropped: str | None = None
     """Why it can no longer be used."""
-    readers = 0
-    """How many shared borrows of it there are."""
-    is_lent = False
-    """It is borrowed mutably."""
+    aliases: "weakref.WeakSet[Storage] | tuple[()]" = ()
+    """Those that borrow it. A borrow also ends when nothing refers to it any more."""
     is_read_only = False
     lender: "Storage | None" = None
     known: torch.Tensor | None = None
     """Its one element, while that depends only on Python numbers, as an optimizer's count of steps does."""
+
+    departures = 0
+    """How often a tensor has left it for another storage or layout."""
 
     def __init__(self, mesh: "DeviceMesh", stream: "Stream | None", nbytes: int, lender: "Storage | None" = None):
         self.mesh, self.stream, self.nbytes = mesh, stream, nbytes
@@ -104,9 +106,9 @@ def storage_problem(storage: Storage, is_written: bool, stream: "Stream | None")
     if storage.stream is not stream:
         own, other = (repr(each) if each else "the default stream" for each in (storage.stream, stream))
         return "WRONG_STREAM", f"belongs to {own}, but {other} is active. Use `stream.borrow(tensor)`."
-    if storage.is_lent:
+    if not all(alias.is_read_only for alias in storage.aliases):
         return "BORROWED", "is borrowed mutably. Drop the borrow first."
-    if is_written and storage.readers:
+    if is_written and storage.aliases:
         return "BORROWED", "is borrowed, so it cannot be changed (MUTATING_BORROW). Drop the borrow first."
     if is_written and storage.is_read_only:
         return "MUTATING_BORROW", "is a shared borrow, so it cannot be changed. Borrow it with `mutable=True`."

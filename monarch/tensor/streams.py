@@ -1,5 +1,6 @@
 """Streams, and borrowing a tensor from one for another."""
 
+import weakref
 from typing import Any, Self
 
 import torch
@@ -28,8 +29,7 @@ class Stream:
         lender: Storage = lent._held
         alias = Storage(lender.mesh, as_held(self), lender.nbytes, lender)
         alias.is_read_only, alias.is_plain = not mutable, False
-        lender.known, lender.is_plain, lender.is_lent = None, False, mutable
-        lender.readers += not mutable
+        lender.known, lender.is_plain, lender.aliases = None, False, weakref.WeakSet([alias, *lender.aliases])
         return wrap(alias, lent._layout), Borrow(alias)
 
     def __repr__(self) -> str:
@@ -65,7 +65,7 @@ def as_held(stream: Stream) -> Stream | None:
 def end_borrow(alias: Storage) -> None:
     if (lender := alias.lender) is None:
         return
-    if alias.readers or alias.is_lent:
+    if alias.aliases:
         raise RuntimeError("This borrow cannot end yet: its alias is borrowed in turn. Drop that borrow first.")
     alias.dropped, alias.lender = "its borrow has ended", None
-    lender.readers, lender.is_lent = lender.readers - alias.is_read_only, False
+    lender.aliases = weakref.WeakSet(each for each in lender.aliases if each is not alias)

@@ -139,7 +139,12 @@ class Tensor(Handle):
     def _no_value(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise RuntimeError(reading.NO_VALUE)
 
-    tolist = numpy = __array__ = __dlpack__ = share_memory_ = _no_value
+    tolist = numpy = __array__ = __dlpack__ = share_memory_ = apply_ = map_ = map2_ = _no_value
+
+    def __len__(self) -> int:
+        if not self.dim():  # `torch.tensor` asks this of the items of a list.
+            raise TypeError("len() of a 0-d tensor. To make one tensor of several distributed ones, use torch.stack.")
+        return self.shape[0]
 
     def __format__(self, specification: str) -> str:
         return self._no_value() if specification else repr(self)
@@ -176,6 +181,7 @@ class Tensor(Handle):
 def _keeping_misuse(method: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     """torch's operators turn any TypeError into NotImplemented, with which `a += b` would go on as `a = a + b`."""
 
+    @torch_hooks.hidden_from_dynamo
     def apply(self: Tensor, other: Any) -> Any:
         result = method(self, other)
         if result is NotImplemented:

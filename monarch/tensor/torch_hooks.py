@@ -1,9 +1,11 @@
 """Every use of the private API of torch's dispatcher. `tests/tensor/test_hooks.py` pins each."""
 
+import concurrent.futures
 import contextlib
 import logging
-from collections.abc import Callable, Iterator
-from typing import Any
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch._ops import OpOverload as OpOverload
@@ -12,6 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
 
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+_FAKING = "monarch-shapes"
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
@@ -23,11 +29,21 @@ DEPENDS_ON_DATA = (fake_tensor.DynamicOutputShapeException, fake_tensor.DataDepe
 without_dispatch: Callable[[], contextlib.AbstractContextManager[None]] = torch._C._DisableTorchDispatch
 modes = _get_current_dispatch_mode_stack
 
+# It logs each error of the user's that it also raises.
+logging.getLogger(fake_tensor.__name__).addFilter(lambda record: record.threadName != _FAKING)
+
 
 class Mode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # The wrapper that hides a mode from dynamo costs as much as the rest of an operation.
+
+
+def hidden_from_dynamo(function: F) -> F:
+    """Keep `torch.compile` from tracing a function and all that it calls, at no cost to a call."""
+    frames: Any = torch._C._dynamo.eval_frame
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
+    return function
 
 
 def push_mode(mode: Mode) -> None:
@@ -43,22 +59,22 @@ def lift_on_cpu(is_on: bool) -> None:
     torch._C._set_only_lift_cpu_tensors(is_on)
 
 
-@contextlib.contextmanager
-def faking(mode: Any = None) -> Iterator[Any]:
-    """Tensors that are made within this have shapes and devices, but no data. To go on with them, pass its mode."""
-    mode = mode or fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
-    log = logging.getLogger(fake_tensor.__name__)  # It logs each error of the user's that it also raises.
-    was_disabled, log.disabled = log.disabled, True
-    try:
-        with torch.inference_mode(False), torch.no_grad(), mode:
-            yield mode
-    finally:
-        log.disabled = was_disabled
+def with_fakes(work: Callable[[contextlib.AbstractContextManager[Any]], T]) -> T:
+    """Give `work` a mode within which tensors have shapes and devices, but no data.
 
+    It runs on a thread of its own. The caller's modes, such as autocast, do not apply there, and Ctrl-C cannot leave
+    the caller's tensors fake.
+    """
+    outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
 
-def without_autocast() -> contextlib.AbstractContextManager[None]:
-    guard: contextlib.AbstractContextManager[None] = torch._C._DisableAutocast()
-    return guard
+    def run() -> None:
+        try:
+            outcome.set_result(work(fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)))
+        except BaseException as error:  # It may be user code. The caller raises it.
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name=_FAKING, daemon=True).start()
+    return outcome.result()
 
 
 def schema_of(op: OpOverload) -> Any:
@@ -90,6 +106,11 @@ def version_of(tensor: torch.Tensor) -> int:
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    """Such a tensor, which some gradients are, has no memory."""
+    return tensor._is_zerotensor()
 
 
 def is_parameter(tensor: torch.Tensor) -> bool:

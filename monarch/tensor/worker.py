@@ -1,19 +1,35 @@
 """The engine's actor on each proc."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from monarch.runtime import addresses
 from monarch.runtime.actor import Actor, control_endpoint, endpoint
 from monarch.runtime.context import context
+from monarch.runtime.node import Sink, local_node
 from monarch.tensor import handover
 from monarch.tensor.failure import Failure
 from monarch.tensor.interpreter import ANSWER, Instruction, Interpreter
 
 
+class _ClientWatch(Sink):
+    """A mesh that is kept outlives its kernel, whose tensors nobody can reach any more."""
+
+    def __init__(self, client: str, end: Callable[[], None]) -> None:
+        self._client, self._end = client, end
+
+    def tick(self) -> None:
+        if not addresses.may_be_alive(self._client):
+            self._end()
+
+
 class Worker(Actor):
-    def __init__(self, engine: str, gpus: Sequence[int]) -> None:
-        rank = context().actor_instance.place.rank
+    def __init__(self, engine: str, client: str, gpus: Sequence[int]) -> None:
+        self._instance = context().actor_instance
+        rank = self._instance.place.rank
         self._interpreter = Interpreter(engine, rank, gpus[rank])
+        self._watch = _ClientWatch(client, self._end_without_client)
+        local_node().ticking.add(self._watch)
 
     @endpoint
     def run(self, batch: int, instructions: list[Instruction | int]) -> Any:
@@ -24,7 +40,7 @@ class Worker(Actor):
         interpreter.batch = batch
         interpreter.execute(instructions, interpreter.storages)
         if interpreter.is_closed:
-            raise RuntimeError("The tensor engine has exited.")
+            return interpreter.failure_of(RuntimeError("The tensor engine has exited."))
         answer = interpreter.storages.pop(ANSWER, None)
         if isinstance(answer, Failure):
             interpreter.deliver(answer)
@@ -41,13 +57,20 @@ class Worker(Actor):
     @control_endpoint
     def close(self) -> None:
         """Give up what is queued, and every wait for another rank or actor."""
+        self._close()
+
+    def _end_without_client(self) -> None:
+        self._close()
+        self._instance.stop("its client has ended")
+
+    def _close(self) -> None:
         interpreter = self._interpreter
         interpreter.is_closed = True
         interpreter.peers.close()
         handover.close(interpreter.engine, interpreter.rank)
 
     def __cleanup__(self, error: Exception | None) -> None:
-        interpreter = self._interpreter
-        handover.close(interpreter.engine, interpreter.rank)
-        interpreter.storages.clear()
-        interpreter.peers.disconnect()
+        local_node().ticking.discard(self._watch)
+        self._close()
+        self._interpreter.storages.clear()
+        self._interpreter.peers.disconnect(has_failed=error is not None)

@@ -16,7 +16,8 @@ def test_coalescing_holds_work_until_its_end(mesh):
                 x += 1
         with pytest.raises(NotImplementedError, match="coalescing"):
             monarch.fetch_shard(x)
-    assert outbox._batches == sent + 1
+        assert outbox._batches == sent
+    assert outbox._batches > sent
     assert lists(x) == [[1000]] * 4
 
 
@@ -55,7 +56,10 @@ def test_a_replay_follows_which_tensors_are_arguments(mesh):
         [2],
     ]
     weight = torch.zeros(1)
-    assert lists(add(torch.ones(1)))[0] == [1]
+    assert [lists(add(torch.ones(1)))[0] for _ in range(3)] == [[1]] * 3
+    other = torch.full((1,), 3.0)
+    weight.data, other.data = other.data, weight.data
+    assert lists(add(torch.ones(1)))[0] == [4]
 
 
 def test_a_function_that_varies_is_refused(mesh):

@@ -1,4 +1,5 @@
 import os
+import pickle
 import random
 import signal
 import time
@@ -9,7 +10,7 @@ import torch.distributed as dist
 
 import monarch
 from monarch.actor import Actor, ActorError, SupervisionError, current_rank, endpoint
-from tests.support import run_script
+from tests.support import run_script, wait_until
 from tests.tensor.support import fail, lists
 
 
@@ -59,13 +60,22 @@ def test_a_failed_tensor_may_feed_collectives(mesh):
     assert lists(torch.ones(1).reduce("gpus").reduce("hosts")) == [[4]] * 4
 
 
-@pytest.mark.parametrize(("how", "text"), [("raises", "ZeroDivisionError"), ("returns", "rank 2 did not take part")])
-def test_a_function_that_leaves_a_collective_frees_the_others(mesh, how, text):
+@pytest.mark.parametrize(
+    ("instead", "text"),
+    [
+        (lambda x, group: 1 / 0, "ZeroDivisionError"),
+        (lambda x, group: None, "rank 2 did not take part"),
+        (lambda x, group: dist.barrier(group), "rank 2 called barrier"),
+        (lambda x, group: dist.recv(x, 0, group), "waiting for each other"),
+    ],
+)
+def test_a_function_that_leaves_a_collective_frees_the_others(mesh, instead, text):
     @monarch.remote(propagate=lambda x, group: x)
     def desert(x, group):
         if group.rank() == 2:
-            return x if how == "returns" else 1 / 0
-        dist.all_reduce(x, group=group)
+            instead(x, group)
+        else:
+            dist.all_reduce(x, group=group)
         return x
 
     result = desert(torch.ones(1), mesh.process_group(()))
@@ -174,3 +184,23 @@ def test_a_script_finishes_its_work_and_reports_what_nobody_fetched():
     assert "done tensor([1.])" in result.stdout
     assert "nobody fetched it" in result.stderr
     assert "IndexError" in result.stderr
+
+
+def test_the_ranks_free_the_tensors_of_a_client_that_has_ended(shared_procs):
+    class Watcher(Actor):
+        @endpoint
+        def is_freed(self):
+            return torch.left_behind() is None
+
+    result = run_script(f"""
+        import os, pickle, weakref, torch, monarch
+
+        pickle.loads({pickle.dumps(shared_procs)!r}).activate()
+        x = torch.ones(1)
+        monarch.remote(lambda x: setattr(torch, "left_behind", weakref.ref(x.untyped_storage()))).call(x).get()
+        os._exit(0)
+    """)
+    assert result.returncode == 0
+    watchers = shared_procs.spawn("watchers", Watcher)
+    wait_until(lambda: all(watchers.is_freed.call().get().values()))
+    watchers.stop().get()

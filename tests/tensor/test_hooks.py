@@ -45,13 +45,17 @@ def test_a_wrapper_takes_its_layout_by_position():
 
 
 def test_fake_tensors_infer_shapes_and_keep_quiet(capfd):
-    with torch.autocast("cpu"), torch_hooks.faking(), torch_hooks.without_autocast():
-        huge = torch.ones(2**20, 2**20)
-        assert (huge @ huge).dtype is torch.float32
-        with pytest.raises(torch_hooks.DEPENDS_ON_DATA):
-            huge.nonzero()
-        with pytest.raises(RuntimeError):
-            huge[:2] @ huge[:2]
+    def work(mode):
+        with mode:
+            huge = torch.ones(2**20, 2**20)
+            with pytest.raises(torch_hooks.DEPENDS_ON_DATA):
+                huge.nonzero()
+            with pytest.raises(RuntimeError):
+                huge[:2] @ huge[:2]
+            return (huge @ huge).dtype
+
+    with torch.autocast("cpu"):
+        assert torch_hooks.with_fakes(work) is torch.float32
     assert capfd.readouterr().err == ""
 
 
@@ -62,6 +66,7 @@ def test_operators():
     assert torch_hooks.is_composite(aten.flatten.using_ints)
     assert not torch_hooks.is_composite(aten.add.Tensor)
     assert torch_hooks.decompose(aten.flatten.using_ints, (torch.ones(2, 2),), {}).shape == (4,)
+    assert torch_hooks.is_zero_tensor(aten._efficientzerotensor([1]))
     before = torch_hooks.version_of(x)
     assert torch_hooks.base_of(x[1:].zero_()) is x
     assert torch_hooks.version_of(x) == before + 1

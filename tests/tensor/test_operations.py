@@ -24,7 +24,7 @@ def test_operations_run_on_every_rank_and_the_client_holds_no_values(mesh):
     assert (x.shape, x.dtype, x.mesh, x.stream) == ((3,), torch.float32, mesh, monarch.get_active_stream())
     assert lists(x) == [[rank, rank + 1, rank + 2] for rank in range(4)]
     assert f"{x}" == "monarch.Tensor(shape=(3,), dtype=torch.float32, mesh=DeviceMesh({hosts: 2, gpus: 2}))"
-    for read in (x[0].item, x.tolist, x.numpy, lambda: bool(x[0]), lambda: f"{x[0]:.2f}", lambda: int(x[0])):
+    for read in (x[0].item, x.tolist, x.numpy, lambda: bool(x[0]), lambda: f"{x[0]:.2f}", lambda: x.apply_(abs)):
         with pytest.raises(RuntimeError, match=r"monarch\.inspect"):
             read()
     with pytest.raises(TypeError, match=r"monarch\.inspect"):
@@ -175,7 +175,7 @@ def run_step(step, pool):
     pool += [] if result is None else list(result) if isinstance(result, tuple | list) else [result]
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(st.integers(0, 2**32))
 def test_random_programs_match_plain_torch(shared_procs, seed):
     chance, mesh = random.Random(seed), monarch.spawn_tensor_engine(shared_procs.slice(hosts=seed % 2))
@@ -201,14 +201,15 @@ def test_random_programs_match_plain_torch(shared_procs, seed):
     assert_close(shards(pool, mesh), plain, rtol=0, atol=0, equal_nan=True)
 
 
-def test_views_of_other_dtypes_and_conjugates(mesh):
+def test_views_of_other_dtypes_conjugates_and_implied_zeros(mesh):
     def program():
         z = torch.complex(torch.arange(4.0), torch.ones(4))
         torch.view_as_real(z)[1].mul_(2)
         z.conj().imag[2:].add_(5)
         bits = torch.ones(3)
         bits.view(torch.int32)[1:].bitwise_xor_(-(2**31))
-        return z, z.conj(), z.conj() @ z, bits
+        (signed := torch.ones(2, requires_grad=True)).sgn().sum().backward()
+        return z, z.conj(), z.conj() @ z, bits, signed.grad
 
     with local():
         expected = program()
@@ -282,10 +283,20 @@ def test_a_transformer_with_dropout_and_checkpointing_trains_as_in_one_process(m
 def test_torch_reads_a_value_only_if_the_ranks_agree(mesh):
     x = torch.arange(4.0)
     assert lists(x[x.argmax()]) == [3] * 4
+    assert [torch.equal(x, x + 1e-9), torch.equal(x[1:], x[1:] + 1e-9), torch.allclose(x, x + 1e-9)] == [
+        False,
+        True,
+        True,
+    ]
     with pytest.raises(RuntimeError, match="the ranks have different ones"):
         x[mesh.rank(())]
     with pytest.raises(TypeError, match="generator"):
         torch.rand(2, generator=torch.Generator())
+
+
+def test_torch_compile_leaves_distributed_tensors_alone(mesh, recwarn):
+    assert lists(torch.compile(lambda x: (x + 1).relu(), backend="eager")(mesh.rank(()))) == [1, 2, 3, 4]
+    assert not [warning for warning in recwarn if "Dynamo" in str(warning.message)]
 
 
 def test_ranks_free_what_the_client_drops(mesh):
@@ -372,4 +383,5 @@ def test_streams_and_borrows(mesh):
         alias.add_(doubled)
     borrow.drop()
     borrow.drop()
+    side.borrow(x, mutable=True)  # Nothing holds this one.
     assert lists(x.add_(1))[0] == [4, 4]

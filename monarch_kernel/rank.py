@@ -35,7 +35,7 @@ from monarch.logs.tagging import flush_streams
 from monarch.runtime.actor import Actor, control_endpoint, endpoint
 from monarch.runtime.context import context, current_rank
 from monarch.runtime.errors import format_exception, summarize
-from monarch.runtime.frames import is_users
+from monarch.runtime.frames import is_users, main_thread_frame
 from monarch.runtime.node import local_node
 from monarch.runtime.serialize import Payload
 from monarch.runtime.shape import Extent, Point
@@ -183,7 +183,7 @@ class Rank(Actor):
     @control_endpoint
     def probe(self) -> Probe:
         main = threading.main_thread().ident or 0
-        stack = frames.stack_of(sys._current_frames()[main])
+        stack = frames.stack_of(main_thread_frame())
         cpu_seconds = time.clock_gettime(time.pthread_getcpuclockid(main)) if sys.platform == "linux" else 0.0
         gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
         gpu_bytes = sum(map(torch.cuda.memory_reserved, gpus)) if gpus else None
@@ -206,7 +206,7 @@ class Rank(Actor):
 
     @control_endpoint
     def peek(self, expression: str) -> str:
-        walk = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
+        walk = traceback.walk_stack(main_thread_frame())
         innermost = next((frame for frame, _ in walk if is_users(frame.f_code.co_filename)), None)
         running = self._interrupter.running is not None
         names = {**shell.user_ns, **(innermost.f_locals if innermost and running else {})}

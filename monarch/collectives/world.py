@@ -1,7 +1,6 @@
 """All the process groups of one rank: creating them, reporting on them, releasing and reconnecting them."""
 
 import contextlib
-import sys
 import threading
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -15,6 +14,7 @@ from monarch.collectives.c10d_hooks import PATIENCE, GroupSpec
 from monarch.collectives.group import CONNECT_TIMEOUT, Activity, GlooGroup, Group, count_point_to_point
 from monarch.collectives.ledger import Key, Ledger, Op
 from monarch.collectives.work import CollectiveAbandoned
+from monarch.runtime.frames import main_thread_frame
 
 _STALE = (
     "This process group was given up when the mesh recovered from a failure. "
@@ -239,7 +239,7 @@ class World:
         waits, main = self.activity.waits, threading.main_thread().ident or 0
         if op := waits.by_thread.get(main):
             return (op,)
-        if waits.futures and sys._current_frames()[main].f_code.co_name in _FUTURE_WAITERS:
+        if waits.futures and main_thread_frame().f_code.co_name in _FUTURE_WAITERS:
             return tuple(waits.futures.copy())
         return ()
 

@@ -1,15 +1,32 @@
-"""Telling the user's frames from ours and from libraries', by the name of their file."""
+"""Finding the main thread's frames, and telling the user's from ours and from libraries' by their file."""
 
+import gc
 import os
 import site
+import sys
 import sysconfig
+import threading
 from collections.abc import Iterable, Iterator
+from types import FrameType
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen")
 _INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
 
 _hidden: tuple[str, ...] = (_PACKAGE,)
+_pausing_gc = threading.Lock()
+
+
+def main_thread_frame() -> FrameType:
+    """Python 3.11 can deadlock if it collects garbage while it lists the threads' frames (CPython's gh-106883)."""
+    with _pausing_gc:
+        was_enabled = gc.isenabled()
+        try:
+            gc.disable()
+            return sys._current_frames()[threading.main_thread().ident or 0]
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 def hide(*folders: str) -> None:

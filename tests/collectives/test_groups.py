@@ -257,3 +257,27 @@ optimizer, x = torch.optim.SGD(model.parameters(), 0.1), torch.ones(1, device=de
     first, second = mesh.run(f"{code}\nx.item(), model.weight.grad.item(), model.weight.item()", out=True).values()
     assert first == second
     assert first[:2] == (2, 1)
+
+
+def test_a_collection_of_garbage_during_a_probe_freezes_no_rank(start):
+    """On Python 3.11, that can deadlock `sys._current_frames`, as when a finaliser needs the list of threads."""
+    mesh = start(2, backend="none")
+    code = """
+import gc, threading, time
+class Garbage:
+    def __init__(self): self.cycle = self
+    def __del__(self):
+        threading.local()
+        if not over.is_set(): Garbage()
+over = threading.Event()
+Garbage()
+gc.set_threshold(1)
+while not over.is_set(): time.sleep(0.01)
+gc.collect()
+"""
+    mesh.run(code, background=True)
+    wait_until(lambda: set(mesh.peek("gc.get_threshold()[0]").values()) == {"1"})
+    for _ in range(10):
+        assert "running on line 11" in mesh.stacks()
+    assert mesh.peek("over.set()") == {0: "None", 1: "None"}
+    mesh.wait()

@@ -64,7 +64,7 @@ clean:
 
 # An editable install copies the panel's bundle, so a new one is installed again.
 $(INSTALLED): pyproject.toml $(wildcard labextension/bundle/package.json) | .venv/bin/pip
-	$(BIN)/python -m pip install $(TORCH) --editable '.[dev,lab]'
+	$(BIN)/python -m pip install $(TORCH) --editable '.[dev,lab,torchx]'
 	@touch $@
 
 $(NODE_INSTALLED): labextension/package-lock.json

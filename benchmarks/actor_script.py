@@ -1,11 +1,9 @@
 """Time `monarch.actor`, whichever distribution provides it, and write the figures to the file named.
 
-torchmonarch's interpreter runs this file too, so it imports nothing else from this repository.
+torchmonarch's interpreter runs this file too, so it imports only `timing.py` from this repository.
 """
 
 import json
-import math
-import reprlib
 import sys
 import time
 from collections.abc import Callable
@@ -17,13 +15,15 @@ import torch
 
 from monarch.actor import Actor, current_rank, endpoint, this_host
 
+sys.path.append(str(Path(__file__).parent))
+from timing import SAMPLING_SECONDS, check, median_seconds
+
 SMALL_MESH = 8
 LARGE_MESH = 64
 CALLS_IN_FLIGHT = 2000
 BROADCASTS = 200
 TENSOR_FLOATS = 16 * 2**20
 SAMPLES = 64
-SAMPLING_SECONDS = 1.5  # slow work gets fewer samples, which keeps the whole run short
 
 
 class Echo(Actor):
@@ -101,34 +101,6 @@ class Holder(Actor):
 def sample(tensor: torch.Tensor) -> list[float]:
     """Enough to show that all of a tensor has arrived, at next to no cost."""
     return tensor[TENSOR_FLOATS // SAMPLES - 1 :: TENSOR_FLOATS // SAMPLES].tolist()
-
-
-def check(answers: list[Any], expected: list[Any]) -> None:
-    if len(answers) != len(expected) or not all(
-        math.isclose(answer, wanted, rel_tol=1e-5) for answer, wanted in zip(answers, expected, strict=True)
-    ):
-        sys.exit(f"wrong answer: {reprlib.repr(answers)} instead of {reprlib.repr(expected)}")
-
-
-def median_seconds(
-    work: Callable[[int], list[Any]],
-    expected: Callable[[int], list[Any]],
-    *,
-    warm_ups: int,
-    samples: int,
-    prepare: Callable[[int], object] = lambda step: None,
-) -> float:
-    """Time only `work`. Each call gets a new step number, so that a stale answer is a wrong one."""
-    seconds = []
-    for step in range(1, warm_ups + samples + 1):
-        prepare(step)
-        started = time.perf_counter()
-        answers = work(step)
-        seconds.append(time.perf_counter() - started)
-        check(answers, expected(step))
-        if sum(seconds[warm_ups:]) > SAMPLING_SECONDS:
-            break
-    return median(seconds[warm_ups:])
 
 
 def start_with_torch() -> tuple[Any, Any]:

@@ -5,7 +5,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from benchmarks import actors, cells, logs, machine, report, safety, tensors, widget
+from benchmarks import actors, cells, clusters, logs, machine, report, safety, tensors, widget
 from benchmarks.model import BenchmarkError, Figures, Section
 from benchmarks.workspace import Interpreter
 
@@ -13,6 +13,7 @@ SECTIONS = {
     "cells": cells.section,
     "actors": actors.section,
     "tensors": tensors.section,
+    "clusters": clusters.section,
     "safety": safety.section,
     "logs": logs.section,
     "widget": widget.section,

@@ -90,6 +90,7 @@ def _environment(interpreter: Interpreter, folder: Path) -> dict[str, str]:
         "IPYTHONDIR": str(folder / "ipython"),
         "JUPYTER_DATA_DIR": str(folder / "jupyter"),
         "XDG_STATE_HOME": str(folder / "state"),
+        "MONARCH_KEY_FILE": str(folder / "key"),
         "TMPDIR": str(folder),
     }
     # An inherited path could hand our `monarch` to torchmonarch's interpreter.

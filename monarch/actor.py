@@ -14,8 +14,10 @@ counters.add.call(2).get()
 """
 
 from monarch.debugger.client import debug_client, debug_controller
+from monarch.hosts.host_mesh import HostMesh, attach_to_workers, this_host
 from monarch.hosts.lease import shutdown_context
-from monarch.hosts.proc_mesh import HostMesh, ProcMesh, local_proc_mesh, proc_mesh, this_host, this_proc
+from monarch.hosts.proc_mesh import ProcMesh, local_proc_mesh, proc_mesh, this_proc
+from monarch.hosts.worker import run_worker_loop_forever, run_worker_loop_until_shutdown, start_worker_loop_forever
 from monarch.runtime.actor import Actor, concurrent_endpoint, endpoint
 from monarch.runtime.actor_mesh import ActorMesh
 from monarch.runtime.channel import Channel, PortReceiver
@@ -48,6 +50,7 @@ __all__ = [
     "SupervisionError",
     "ValueMesh",
     "as_endpoint",
+    "attach_to_workers",
     "concurrent_endpoint",
     "context",
     "current_actor_name",
@@ -59,8 +62,11 @@ __all__ = [
     "get_or_spawn_controller",
     "local_proc_mesh",
     "proc_mesh",
+    "run_worker_loop_forever",
+    "run_worker_loop_until_shutdown",
     "send",
     "shutdown_context",
+    "start_worker_loop_forever",
     "this_host",
     "this_proc",
     "unhandled_fault_hook",

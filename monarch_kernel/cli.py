@@ -10,6 +10,10 @@ from typing import Any
 import click
 
 import monarch
+from monarch.hosts.interfaces import LOOPBACK
+from monarch.hosts.worker import Worker
+from monarch.links import key
+from monarch.links.endpoint import DEFAULT_PORT, Endpoint
 from monarch.logs import catalog, query
 from monarch_kernel import logs, registry, session, tables
 from monarch_kernel.errors import MonarchError
@@ -94,6 +98,26 @@ def stacks(name: str) -> None:
 def stop(name: str) -> None:
     """End a mesh. Its variables are lost."""
     click.echo(f"Stopped {session.stop(name)}.")
+
+
+@main.command()
+@click.option("--addr", metavar="ADDR", help="Where to listen, as in tcp://0.0.0.0:26600 for every interface.")
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=DEFAULT_PORT, help="Without --addr: the port on loopback."
+)
+@click.option("--timeout-sec", type=click.FloatRange(0, min_open=True), help="End after this long with no client.")
+def worker(addr: str | None, port: int, timeout_sec: float | None) -> None:
+    """Offer this host to notebooks and scripts that have your key."""
+    try:
+        wanted = Endpoint(LOOPBACK, port) if addr is None else Endpoint.parse(addr)
+        serving = Worker(key.load(), timeout_sec)
+        endpoint = serving.listen(wanted)
+    except (OSError, ValueError, NotImplementedError) as error:
+        raise click.ClickException(str(error)) from None
+    click.echo(f"Listening at {endpoint}, for clients with the key in {key.path()}.")
+    if addr is None:
+        click.echo(f"Only this machine can connect. For others, add --addr tcp://0.0.0.0:{endpoint.port}")
+    serving.serve()
 
 
 @main.command()

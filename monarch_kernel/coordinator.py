@@ -18,7 +18,6 @@ from monarch.runtime.actor import Actor, concurrent_endpoint, endpoint
 from monarch.runtime.errors import ActorError, SupervisionError
 from monarch.runtime.future import call_in_loop
 from monarch.runtime.liveness import ProcessId
-from monarch.runtime.messages import Environment
 from monarch.runtime.node import local_node
 from monarch.runtime.port import Port, open_port
 from monarch.runtime.selector import name_ranks
@@ -35,6 +34,7 @@ from monarch_kernel.protocol import (
     MeshInfo,
     MeshSpec,
     Notice,
+    Origin,
     RankStatus,
     Report,
     Request,
@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from monarch_kernel.rank import Rank
 
 _DEATHS_TOGETHER_SECONDS = 0.05
+_HOST_SECONDS = 1.0
 
 
 class Coordinator(Actor):
@@ -63,7 +64,7 @@ class Coordinator(Actor):
         self._unread: Failure | None = None
 
     @concurrent_endpoint
-    async def start(self, origin: Environment | tuple[str, ...]) -> None:
+    async def start(self, origin: Origin, adopted: tuple[str, ...]) -> None:
         """Start ranks in an environment, or put them on existing procs."""
         from monarch_kernel import crew, foreman, inspection
 
@@ -72,11 +73,7 @@ class Coordinator(Actor):
         self._foreman = foreman.Foreman(self._crew, self._feed)
         self._inspector = inspection.Inspector(self._crew, self._foreman)
         try:
-            await (
-                self._crew.launch(self._crew.all, origin)
-                if isinstance(origin, Environment)
-                else self._crew.adopt(origin)
-            )
+            await (self._crew.adopt(adopted, origin) if adopted else self._crew.launch(self._crew.all, origin))
         except (ActorError, SupervisionError) as error:
             raise MonarchError(foreman.describe_failed_start(error, self._crew)) from None
         self._record(ranks=self._crew.processes())
@@ -162,7 +159,8 @@ class Coordinator(Actor):
     @concurrent_endpoint
     async def show_output(self) -> None:
         """Send all that the ranks have printed, ahead of the reply."""
-        await self._crew.drain()
+        with contextlib.suppress(TimeoutError):  # A host that is cut off must not hold up the kernel's own cells.
+            await asyncio.wait_for(self._crew.drain(), _HOST_SECONDS if self._spec.cluster else None)
         self._feed.flush()
 
     @endpoint
@@ -173,11 +171,26 @@ class Coordinator(Actor):
         return self._crew.on(ranks)
 
     @concurrent_endpoint
+    async def hosts_to_replace(self, front_end: Port[Event], ranks: Sequence[int]) -> tuple[int, ...]:
+        """Ahead of a restart: the hosts that the front end has to launch again."""
+        self._admit(front_end, ())
+        ranks, cluster, premises = self._foreman.plan_restart(ranks), self._spec.cluster, self._crew.premises
+        if not (lost := premises.lost_hosts()) or cluster is None or cluster.launcher.is_divisible:
+            return lost
+        if len(ranks) < len(self._crew.all):
+            raise MonarchError(
+                f"Nothing was restarted: a host has been lost, and {cluster.target} cannot replace one alone. Pull "
+                "what you need from the other ranks. `%monarch restart` then starts all hosts afresh."
+            )
+        await self._vacate("restarted")  # Or the new job might wait for this one's nodes.
+        return tuple(range(cluster.hosts))
+
+    @concurrent_endpoint
     async def restart(
         self,
         front_end: Port[Event],
         ranks: Sequence[int],
-        environment: Environment,
+        origin: Origin,
         label: int,
         follower: Port[Event] | None,
     ) -> Report:
@@ -189,15 +202,14 @@ class Coordinator(Actor):
         else:
             self._admit(front_end, self._crew.all if self._is_working() else ())
         self._unannounced.clear()
-        work = self._begin(label, ranks, follower, lambda: self._foreman.restart(ranks, environment, label))
+        work = self._begin(label, ranks, follower, lambda: self._foreman.restart(ranks, origin, label))
         report = await self._outcome(work)
         self._record(ranks=self._crew.processes())
         return report
 
     @concurrent_endpoint
     async def end(self) -> None:
-        await self._cancel_work()
-        await self._crew.stop(self._crew.all, "the mesh was stopped")
+        await self._vacate("the mesh was stopped")
         self._feed.flush()
 
     @concurrent_endpoint
@@ -279,6 +291,11 @@ class Coordinator(Actor):
             raise MonarchError("The cell did not finish: its mesh was restarted or stopped.") from None
         finally:
             self._readers -= 1
+
+    async def _vacate(self, reason: str) -> None:
+        await self._cancel_work()
+        await self._crew.stop(self._crew.all, reason)
+        await self._crew.premises.let_go(reason)
 
     async def _cancel_work(self) -> None:
         if self._work and self._work.cancel():

@@ -2,37 +2,34 @@
 
 import asyncio
 import contextlib
-import os
 from collections.abc import Callable, Collection, Iterable, Sequence
-from pathlib import Path
 from typing import TypeVar
 
 import psutil
-import torch
-import torch.distributed as dist
 
-from monarch.collectives import ledger, store
+from monarch.collectives import ledger
 from monarch.collectives.ledger import Ledger
 from monarch.debugger.client import controller_at
 from monarch.hosts.client import host_client
 from monarch.logs.format import DISPLAY, Chunk
 from monarch.runtime import actor_mesh, addresses
-from monarch.runtime.errors import SupervisionError
 from monarch.runtime.future import Future, call_in_loop
 from monarch.runtime.liveness import ProcessId
-from monarch.runtime.messages import Environment, Output
+from monarch.runtime.messages import Output
 from monarch.runtime.node import Sink, local_node
 from monarch.runtime.selector import label_of, name_ranks
 from monarch.runtime.shape import Shape
 from monarch_kernel import frames
 from monarch_kernel.errors import MonarchError
 from monarch_kernel.modules import Versions
-from monarch_kernel.protocol import Frame, MeshSpec, Probe
-from monarch_kernel.rank import DUMP_SIGNAL, Identity, Rank, dump_path
+from monarch_kernel.premises import Premises
+from monarch_kernel.protocol import Frame, MeshSpec, Origin, Probe
+from monarch_kernel.rank import Identity, Rank
 
 T = TypeVar("T")
 
 _ANSWER_SECONDS = 0.5
+_AGENT_SECONDS = 5.0
 _LAST_OUTPUT_SIZE = 1500
 
 
@@ -53,7 +50,8 @@ class Crew:
     ) -> None:
         self.spec = spec
         self.all = tuple(range(spec.extent.nelements))
-        self.backend, self.uses_gpus = _choose_backend(spec.backend, len(self.all))
+        self.premises = Premises(spec)
+        self.backend, self.uses_gpus = spec.backend, False
         self.procs: tuple[str, ...] = ()
         self.is_adopted = False
         self.epoch = 0
@@ -92,24 +90,30 @@ class Crew:
 
     def processes(self) -> list[ProcessId]:
         found = []
-        for rank in () if self.is_adopted else self.living:
+        for rank in () if self.is_adopted or self.spec.cluster else self.living:
             with contextlib.suppress(psutil.NoSuchProcess):
                 found.append(ProcessId.of(self.identities[rank].pid))
         return found
 
-    async def adopt(self, procs: tuple[str, ...]) -> None:
+    async def adopt(self, procs: tuple[str, ...], origin: Origin) -> None:
         self.procs, self.is_adopted = procs, True
+        self.premises.adopt(procs, origin)
         self._host.listen(procs, self._listener, self.spec.log)
         await self._set_up(self.all)
 
-    async def launch(self, ranks: Sequence[int], environment: Environment) -> None:
+    async def launch(self, ranks: Sequence[int], origin: Origin) -> None:
         """Start processes for these ranks, in place of any that they have."""
+        self.premises.take(origin)
+        agents, per_host = self.premises.agents, len(self.all) // len(self.premises.agents)
         if self.procs:
             await self.stop(ranks, "restarted")
-            self.procs = tuple(addresses.successor(proc) if at in ranks else proc for at, proc in enumerate(self.procs))
+            self.procs = tuple(
+                addresses.successor(proc, agents[rank // per_host]) if rank in ranks else proc
+                for rank, proc in enumerate(self.procs)
+            )
         else:
-            self.procs = addresses.new_procs(self._host.agent(), len(self.all))
-        self._host.start(tuple(self.procs[rank] for rank in ranks), environment, self._listener, self.spec.log)
+            self.procs = addresses.new_procs(agents, per_host)
+        self._host.start([self.procs[rank] for rank in ranks], origin.environment, self._listener, self.spec.log)
         await self._set_up(ranks)
 
     async def stop(self, ranks: Sequence[int], reason: str) -> None:
@@ -117,17 +121,17 @@ class Crew:
         self._leaving.update(procs)
         if not self.is_adopted:
             await self._host.stop(procs, reason, grace=2.0 if self.stuck else 6.0).as_asyncio()
-        for proc in procs:
-            Path(dump_path(proc)).unlink(missing_ok=True)
-        if not self.is_adopted:
             self._leaving.difference_update(procs)
             self.dead.update(dict.fromkeys(ranks, f"was stopped ({reason})"))
 
     async def drain(self, ends_cell: bool = False) -> None:
         """Take in all that the ranks have written so far."""
         # A plain await returns at once if the reply is in, ahead of output that is still queued on the loop.
-        with contextlib.suppress(SupervisionError):
-            await self._host.drain(self.procs, ends_cell).as_asyncio()
+        await self._host.drain(self.procs, ends_cell).as_asyncio()
+
+    async def measure(self) -> dict[int, tuple[float, int]]:
+        """The CPU percentage and the memory of the living ranks."""
+        return await self._from_agents(self._host.measure, self.living, _AGENT_SECONDS)
 
     def release(self, reason: str, close: bool = False) -> None:
         if self.living:
@@ -174,44 +178,49 @@ class Crew:
         """From the probes, and through a signal from the ranks that did not answer those."""
         stacks = {rank: probe.stack for rank, probe in probes.items()}
         silent = [rank for rank in ranks if rank not in stacks and rank not in self.dead]
-        for rank in silent:
-            with contextlib.suppress(OSError):
-                os.truncate(dump_path(self.procs[rank]), 0)
-                os.kill(self.identities[rank].pid, DUMP_SIGNAL)
-        if silent:
-            await asyncio.sleep(0.2)
-        for rank in silent:
-            stacks[rank] = self._take_dumped_stack(rank)
-        return stacks
+        dumps = await self._from_agents(self._host.dump_stacks, silent, 2 * _ANSWER_SECONDS)
+        return stacks | {rank: self._parse_dump(rank, dumps.get(rank, "")) for rank in silent}
+
+    async def _from_agents(
+        self, ask: Callable[[Sequence[str]], list[Future[dict[str, T]]]], ranks: Sequence[int], seconds: float
+    ) -> dict[int, T]:
+        """A host that is cut off must not hold up the others' answers."""
+        by_proc = {self.procs[rank]: rank for rank in ranks}
+        asked = ask(list(by_proc))
+        answers = (await answers_within(range(len(asked)), asked, seconds)).values()
+        return {
+            by_proc[proc]: each for answer in answers if not answer.exception() for proc, each in answer.get().items()
+        }
 
     async def _set_up(self, ranks: Sequence[int]) -> None:
         self._views.clear()
         self.epoch += 1
         self.modules.forget(ranks)
         is_whole = len(ranks) == len(self.all)
-        if is_whole:
-            self._store = store.serve()
+        per_host = len(self.all) // len(self.premises.agents)
+        if not self.identities:
+            self.backend, self.uses_gpus = await self.premises.choose_backend(per_host)
+        has_moved = await self.premises.serve_store(anew=is_whole)
+        if not self.is_adopted:
+            await self.premises.copy_modules()
         for rank in ranks:
             for known in (self.dead, self.stuck, self.last_stacks, self.last_output):
                 known.pop(rank, None)
             self.ledgers[rank] = Ledger()
-        arguments = (self.spec.extent, self._store.port, self.uses_gpus, self.spec.threads)
+        arguments = (self.spec.extent, per_host, self.uses_gpus, None if self.spec.cluster else self.spec.threads)
         shape = Shape.whole(self.spec.extent).take(ranks)
         actor_mesh.spawn(
             self._actor_id, Rank, (arguments, {}), shape, self.procs, on_main_thread=True, root=local_node().address
         )
-        identities = await self.on(ranks).set_up.call(tuple(ranks), self.epoch)
+        identities = await self.on(ranks).set_up.call(tuple(ranks), self.epoch, self.premises.store_at)
         self.identities.update(zip(ranks, identities.values(), strict=True))
         if is_whole:
             self.ledgers = dict(enumerate((await self.on(ranks).join.call(self.backend)).values()))
+        elif has_moved:
+            await self.on(rank for rank in self.all if rank not in ranks).move_store.call(*self.premises.store_at)
 
-    def _take_dumped_stack(self, rank: int) -> tuple[Frame, ...]:
-        with contextlib.suppress(FileNotFoundError, KeyError):
-            path = Path(dump_path(self.procs[rank]))
-            dump = path.read_text()
-            os.truncate(path, 0)
-            return frames.parse_dump(dump, self.identities[rank].main_thread)
-        return ()
+    def _parse_dump(self, rank: int, dump: str) -> tuple[Frame, ...]:
+        return frames.parse_dump(dump, self.identities[rank].main_thread) if rank in self.identities else ()
 
     def _take_output(self, output: Output) -> None:
         for chunk in map(Chunk._make, output.chunks):
@@ -227,7 +236,8 @@ class Crew:
             if rank not in self.dead:
                 self.dead[rank] = reason
                 self.stuck.pop(rank, None)
-                self.last_stacks[rank] = self._take_dumped_stack(rank) or self.last_stacks.get(rank, ())
+                dump = local_node().last_stacks.pop(address, "")
+                self.last_stacks[rank] = self._parse_dump(rank, dump) or self.last_stacks.get(rank, ())
                 self._on_death(rank)
 
 
@@ -242,14 +252,3 @@ async def answers_within(ranks: Sequence[int], futures: Sequence[Future[T]], sec
                 await changed.wait()
                 changed.clear()
     return {rank: future for rank, future in zip(ranks, futures, strict=True) if future.done()}
-
-
-def _choose_backend(asked: str, ranks: int) -> tuple[str, bool]:
-    """The backend, and whether each rank gets a GPU."""
-    gpus = torch.cuda.device_count() if asked != "gloo" else 0
-    has_nccl = gpus >= ranks and dist.is_nccl_available()
-    if asked == "nccl" and not has_nccl:
-        lack = f"there are {gpus} for {ranks} ranks" if gpus < ranks else "this build of torch has no NCCL"
-        raise MonarchError(f"NCCL needs a GPU for each rank, but {lack}. Start fewer ranks, or use --backend gloo.")
-    backend = ("nccl" if has_nccl else "gloo") if asked == "auto" else asked
-    return backend, backend != "gloo" and gpus >= ranks

@@ -74,8 +74,9 @@ def deaths(ranks: Sequence[int], crew: Crew) -> list[str]:
     for how, group in group_ranks((rank, crew.dead[rank]) for rank in ranks).items():
         first = group[0]
         identity = crew.identities[first]
-        process = f"pid {identity.pid} on {identity.host}" if len(group) == 1 else f"on {identity.host}"
-        fate = how if len(group) == 1 else re.sub(r"^was\b", "were", how)
+        hosts = ", ".join(dict.fromkeys(crew.identities[rank].host for rank in group))
+        process = f"pid {identity.pid} on {hosts}" if len(group) == 1 else f"on {hosts}"
+        fate = how if len(group) == 1 else re.sub(r"^was\b", "were", how).replace("with its host", "with their host")
         lines = [f"{name_ranks(group).capitalize()} ({process}) {fate}."]
         if "SIGKILL" in how:
             lines.append("Unless someone killed it, the likely cause is that the machine ran out of memory.")

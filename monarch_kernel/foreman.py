@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from monarch.runtime.errors import ActorError, SupervisionError
-from monarch.runtime.messages import Environment
 from monarch.runtime.selector import label_of, name_ranks
 from monarch_kernel import frames
 from monarch_kernel.crew import Crew, answers_within
 from monarch_kernel.errors import MonarchError
 from monarch_kernel.feed import Feed
 from monarch_kernel.job import Job
-from monarch_kernel.protocol import Cell, Report, Request
+from monarch_kernel.protocol import Cell, Origin, Report, Request
 from monarch_kernel.recovery import Recovery
 
 _PAUSE_SECONDS = 0.5
@@ -66,6 +65,8 @@ class Foreman:
         self._is_interrupted = False
         if self._recovery.is_owed:  # A rank that did not stop may have by now.
             await self._recover()
+        if request.is_reload:
+            await self._crew.premises.copy_modules()
         if not (request.is_reload or request.is_post_mortem) and (stale := self._crew.modules.warning(request.ranks)):
             self._feed.say(stale)
         run = next(self._runs)
@@ -102,7 +103,7 @@ class Foreman:
             )
         return ranks
 
-    async def restart(self, ranks: Sequence[int], environment: Environment, label: int) -> Report:
+    async def restart(self, ranks: Sequence[int], origin: Origin, label: int) -> Report:
         crew = self._crew
         self.suspects = [rank for rank in self.suspects if rank not in ranks]
         is_partial = len(ranks) < len(crew.all)
@@ -110,7 +111,7 @@ class Foreman:
         if is_partial:
             self._recovery.note_broken_groups(newcomers=ranks)
         try:
-            await crew.launch(ranks, environment)
+            await crew.launch(ranks, origin)
         except (ActorError, SupervisionError) as error:
             raise MonarchError(describe_failed_start(error, crew)) from None
         if not is_partial:

@@ -1,10 +1,6 @@
 """Looking at ranks without disturbing them, whether they are idle, busy or stuck."""
 
-import asyncio
-import contextlib
 from collections.abc import Sequence
-
-import psutil
 
 from monarch.runtime.errors import ActorError, group_ranks
 from monarch_kernel import explain
@@ -12,7 +8,6 @@ from monarch_kernel.crew import Crew, answers_within
 from monarch_kernel.foreman import Foreman
 from monarch_kernel.protocol import Probe, RankStatus
 
-_CPU_SAMPLE_SECONDS = 0.1
 _PEEK_SECONDS = 3.0
 
 
@@ -22,20 +17,10 @@ class Inspector:
 
     async def status(self) -> list[RankStatus]:
         crew = self._crew
-        probes = await crew.probe(crew.living)
-        processes = {}
-        for rank in crew.living:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                processes[rank] = psutil.Process(crew.identities[rank].pid)
-                processes[rank].cpu_percent()
-        await asyncio.sleep(_CPU_SAMPLE_SECONDS)
+        probes, figures = await crew.probe(crew.living), await crew.measure()
         rows = []
         for rank in crew.all:
-            cpu = memory = None
-            with contextlib.suppress(KeyError, psutil.Error):
-                cpu, usage = processes[rank].cpu_percent(), processes[rank].memory_full_info()
-                # Ranks share most of their pages with the fork server, which the resident size hides.
-                memory = getattr(usage, "pss", usage.uss)
+            cpu, memory = figures.get(rank, (None, None))
             host, pid, _ = crew.identities[rank]
             probe = probes.get(rank)
             rows.append(RankStatus(rank, host, pid, self._state(rank, probe), cpu, memory, probe and probe.gpu_bytes))

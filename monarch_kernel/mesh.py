@@ -5,9 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from monarch.collectives.environment import shared_variables
 from monarch.debugger.protocol import Order
-from monarch.hosts.client import current_environment, host_client
+from monarch.hosts.client import host_client
 from monarch.hosts.proc_mesh import ProcMesh
 from monarch.logs import catalog, query
 from monarch.logs.terminal import write
@@ -15,27 +14,20 @@ from monarch.runtime import actor_mesh, addresses, definitions, selector
 from monarch.runtime.definitions import Arrival
 from monarch.runtime.errors import ActorError, group_ranks
 from monarch.runtime.future import Future
-from monarch.runtime.messages import Environment
 from monarch.runtime.selector import name_ranks
 from monarch.runtime.shape import Extent, Shape
 from monarch.runtime.value_mesh import ValueMesh
-from monarch_kernel import logs, modules, registry, screen, transfer
+from monarch_kernel import logs, modules, placement, registry, screen, transfer
 from monarch_kernel.errors import MonarchError, RemoteError, interruption
 from monarch_kernel.link import Link
-from monarch_kernel.protocol import Completing, Describing, MeshInfo, MeshSpec, RankStatus, Report, Request, Suggestion
+from monarch_kernel.protocol import Completing, Describing, MeshInfo, RankStatus, Report, Request, Suggestion
 from monarch_kernel.selection import Ranks, select
 
 T = TypeVar("T")
 
-_PRELOAD = ("monarch_kernel.inspection",)
 _EDITOR_SECONDS = 1.0
 _TOO_BUSY = "The rank did not answer in time: it is busy in native code, or the value is slow to show."
 _RANK_NAMES = {"rank", "world_size", "local_rank", "coords", "device"}
-
-
-def environment_for(spec: MeshSpec) -> Environment:
-    """The kernel's environment as it is now, with the mesh's own variables."""
-    return current_environment(_PRELOAD, {**shared_variables(spec.threads), **spec.variables})
 
 
 class Mesh:
@@ -245,12 +237,15 @@ class Mesh:
 
         With `quiet`, what setup cells print goes only to the log, so another thread may be following a cell.
         """
-        link, chosen, environment = self._link, self._select(ranks)[0], environment_for(self._spec)
-        if quiet:
-            report = link.answer(self._coordinator.restart.call_one(link.port, chosen, environment, 0, None))
-            return self._conclude(report)
-        restart, label = self._coordinator.restart, link.label_cell()
-        self._conclude(link.follow(lambda follower: restart.call_one(link.port, chosen, environment, label, follower)))
+        link, chosen, restart = self._link, self._select(ranks)[0], self._coordinator.restart
+        hosts = link.answer(self._coordinator.hosts_to_replace.call_one(link.port, chosen))
+        with placement.origin_for(self._spec, hosts) as origin:
+            if quiet:
+                report = link.answer(restart.call_one(link.port, chosen, origin, 0, None))
+            else:
+                label = link.label_cell()
+                report = link.follow(lambda follower: restart.call_one(link.port, chosen, origin, label, follower))
+        self._conclude(report)
 
     def keep(self) -> None:
         """Let the mesh outlive this process, until someone stops it."""

@@ -2,14 +2,11 @@
 
 import contextlib
 import importlib.machinery
-import importlib.util
 import os
-import sys
-import weakref
 from collections.abc import Mapping, Sequence
-from types import CodeType, ModuleType
-from typing import Any
+from types import CodeType
 
+from monarch.hosts import mirror, reloading
 from monarch.runtime.frames import is_users
 from monarch.runtime.selector import name_ranks
 
@@ -19,7 +16,6 @@ _MOST_NAMED = 4
 
 _loaded: dict[str, Version] = {}
 _unreported: dict[str, Version] = {}
-_older_objects: dict[tuple[str, str], list[weakref.ref[Any]]] = {}
 
 
 def version_of(path: str) -> Version | None:
@@ -41,7 +37,7 @@ def watch_imports() -> None:
         return code
 
     importlib.machinery.SourceFileLoader.get_code = get_code_and_note  # type: ignore[method-assign, assignment]
-    for path in filter(is_users, _imported()):  # On a user's own procs, actors may have come first.
+    for path in filter(is_users, reloading.imported()):  # On a user's own procs, actors may have come first.
         if version := version_of(path):
             _note(path, version)
 
@@ -50,27 +46,24 @@ def take_news() -> dict[str, Version | None]:
     """What has been loaded since the last call. None for a file whose import failed, or that is not a module."""
     if not _unreported:
         return {}
-    imported, paths = _imported(), list(_unreported)
+    imported, paths = reloading.imported(), list(_unreported)
     news = {path: _unreported.pop(path) for path in paths}
-    return {path: version if path in imported else None for path, version in news.items()}
+    return {mirror.original_of(path): version if path in imported else None for path, version in news.items()}
 
 
 def reload() -> None:
     """On a rank: run edited modules again, and update their functions, classes and instances in place."""
-    from IPython.extensions.autoreload import superreload
-
     importlib.invalidate_caches()
     edited = {
-        path: module for path, module in _imported().items() if path in _loaded and _is_edited(path, _loaded[path])
+        path: module
+        for path, module in reloading.imported().items()
+        if path in _loaded and _is_edited(path, _loaded[path])
     }
     for path, module in edited.items():
-        with contextlib.suppress(OSError):  # Its bytecode misses an edit of the same size within the same second.
-            os.unlink(importlib.util.cache_from_source(path))
-        before, names = _loaded[path], dict(vars(module))
+        before = _loaded[path]
         try:
-            superreload(module, importlib.reload, _older_objects)
+            reloading.reload(module)
         except BaseException:
-            vars(module).update(names)  # It does that itself after an error, but not after Stop.
             _note(path, before)
             raise
     print(
@@ -82,14 +75,6 @@ def reload() -> None:
 
 def _note(path: str, version: Version) -> None:
     _loaded[path] = _unreported[path] = version
-
-
-def _imported() -> dict[str, ModuleType]:
-    """By file, in the order in which their imports ended. So each comes after those that it imports."""
-    modules = [
-        module for name, module in list(sys.modules.items()) if name != "__main__" and type(module) is ModuleType
-    ]
-    return {path: module for module in modules if isinstance(path := vars(module).get("__file__"), str)}
 
 
 def _is_edited(path: str, loaded: Version) -> bool:

@@ -4,11 +4,32 @@ import enum
 from typing import Any, NamedTuple
 
 from monarch.collectives.ledger import Ledger
-from monarch.runtime.messages import NewLog
+from monarch.launchers.launcher import Launched, Launcher, Needs
+from monarch.runtime.messages import Additions, Environment, NewLog
 from monarch.runtime.shape import Extent
 
 Bundle = tuple[dict[str, Any], dict[str, Any]]
 """The data and metadata of a display, by MIME type."""
+
+
+class Cluster(NamedTuple):
+    """Where a mesh runs, if not on this machine."""
+
+    target: str
+    """As the user wrote it."""
+    sizes: dict[str, int]
+    """As the user gave them, which may be in part."""
+    launcher: Launcher
+    needs: Needs
+    hosts: int
+
+
+class Origin(NamedTuple):
+    """What new ranks start in. `launched` are new hosts, in place of those at the positions `hosts`."""
+
+    environment: Environment | Additions
+    hosts: tuple[int, ...] = ()
+    launched: Launched | None = None
 
 
 class MeshSpec(NamedTuple):
@@ -20,6 +41,7 @@ class MeshSpec(NamedTuple):
     threads: int | None
     """For each rank. None if the user has chosen."""
     log: NewLog = NewLog("", "")
+    cluster: Cluster | None = None
 
 
 class MeshInfo(NamedTuple):

@@ -4,6 +4,7 @@ import bdb
 import contextlib
 import faulthandler
 import gc
+import importlib
 import logging
 import os
 import signal
@@ -22,16 +23,18 @@ import torch.distributed as dist
 from monarch.collectives import c10d_hooks, guards, stamps, store
 from monarch.collectives.c10d_hooks import GroupSpec
 from monarch.collectives.default_group import DefaultGroup
-from monarch.collectives.environment import network, rank_variables
+from monarch.collectives.environment import rank_variables
 from monarch.collectives.ledger import Ledger
 from monarch.collectives.repair import Repairs, Survey
 from monarch.collectives.training import Training
 from monarch.collectives.work import is_caused_by_others
 from monarch.collectives.world import World
 from monarch.debugger import session as debugger
+from monarch.hosts.protocol import DUMP_SIGNAL, dump_path
 from monarch.logs import tagging
 from monarch.logs.format import TRACE
 from monarch.logs.tagging import flush_streams
+from monarch.runtime import addresses
 from monarch.runtime.actor import Actor, control_endpoint, endpoint
 from monarch.runtime.context import context, current_rank
 from monarch.runtime.errors import format_exception, summarize
@@ -45,13 +48,6 @@ from monarch_kernel.interrupts import Interrupter
 from monarch_kernel.protocol import Cell, Completing, Describing, Ending, Outcome, Probe, Problem
 from monarch_kernel.shell import shell
 
-DUMP_SIGNAL = signal.SIGUSR2
-"""Makes a rank write its stacks to `dump_path`, even while native code holds the GIL. So does a crash."""
-
-
-def dump_path(proc: str) -> str:
-    return f"{proc}-stack"
-
 
 class Identity(NamedTuple):
     host: str
@@ -60,28 +56,24 @@ class Identity(NamedTuple):
 
 
 class Rank(Actor):
-    def __init__(self, extent: Extent, store_port: int, uses_gpus: bool, threads: int | None) -> None:
-        self._extent, self._store_port, self._uses_gpus, self._threads = (
-            extent,
-            store_port,
-            uses_gpus,
-            threads,
-        )
+    def __init__(self, extent: Extent, per_host: int, uses_gpus: bool, threads: int | None) -> None:
+        self._extent, self._per_host, self._uses_gpus, self._threads = extent, per_host, uses_gpus, threads
         self._inbox = transfer.Inbox(shell.user_ns)
 
     @endpoint
-    def set_up(self, ranks: Sequence[int], epoch: int) -> Identity:
+    def set_up(self, ranks: Sequence[int], epoch: int, store_at: tuple[str, int]) -> Identity:
         rank = ranks[current_rank().rank]
         point = Point(rank, self._extent)
-        # Scripts take LOCAL_RANK for the number of their GPU, and all of these ranks share one host's.
-        flat = Point(rank, Extent(["gpus"], [self._extent.nelements]))
-        store_at = (network().address, self._store_port)
-        os.environ.update(rank_variables(flat if self._uses_gpus else point, *store_at))
+        # Scripts take LOCAL_RANK for the number of their GPU, so there it has to follow the real hosts.
+        by_host = Point(rank, Extent(["hosts", "gpus"], [self._extent.nelements // self._per_host, self._per_host]))
+        is_real = self._uses_gpus or addresses.is_remote(local_node().address)
+        os.environ.update(rank_variables(by_host if is_real else point, *store_at))
+        importlib.invalidate_caches()  # The user's modules may have been copied here since the fork server looked.
         publisher.prepare_libraries()
         modules.watch_imports()
         if self._threads:
             torch.set_num_threads(self._threads)
-        device = torch.device("cuda", rank) if self._uses_gpus else torch.device("cpu")
+        device = torch.device("cuda", by_host["gpus"]) if self._uses_gpus else torch.device("cpu")
         if self._uses_gpus:
             torch.cuda.set_device(device)
         shell.user_ns.update(
@@ -93,7 +85,9 @@ class Rank(Actor):
             torch=torch,
             dist=dist,
         )
-        scratch = os.path.join(os.path.dirname(local_node().address), f"{self._store_port}-")
+        scratch = os.path.join(
+            os.path.dirname(addresses.path_of(local_node().address)), f"{context().actor_instance.mesh_id}-"
+        )
         self._world = World(rank, self._extent.nelements, store.connect(*store_at), epoch, scratch)
         self._default_group = DefaultGroup(self._world)
         self._training = Training(self._world)
@@ -105,6 +99,11 @@ class Rank(Actor):
         faulthandler.register(DUMP_SIGNAL, dumps)
         faulthandler.register(signal.SIGTERM, dumps, chain=True)
         return Identity(socket.gethostname(), os.getpid(), threading.get_ident())
+
+    @endpoint
+    def move_store(self, address: str, port: int) -> None:
+        os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
+        self._world.move_to(store.connect(address, port))
 
     @endpoint
     def join(self, backend: str) -> Ledger:

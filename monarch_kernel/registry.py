@@ -44,6 +44,8 @@ class Record:
     agent: ProcessId | None = None
     coordinator: ProcessId | None = None
     ranks: list[ProcessId] = dataclasses.field(default_factory=list)
+    """Those on this machine."""
+    target: str = ""
 
     def is_live(self) -> bool:
         has_lease = self.is_kept or self.owner.is_alive()

@@ -12,13 +12,13 @@ from monarch.logs import catalog
 from monarch.logs.terminal import kernel_shell
 from monarch.runtime import actor_mesh, addresses
 from monarch.runtime.liveness import ProcessId
-from monarch.runtime.shape import Extent
-from monarch_kernel import registry
+from monarch_kernel import placement, registry
 from monarch_kernel.coordinator import Coordinator
 from monarch_kernel.errors import MonarchError
 from monarch_kernel.link import ONE_PROC, Link
-from monarch_kernel.mesh import Mesh, environment_for
-from monarch_kernel.protocol import MeshSpec
+from monarch_kernel.mesh import Mesh
+from monarch_kernel.placement import describe_sizes
+from monarch_kernel.protocol import MeshSpec, Origin
 from monarch_kernel.registry import Record
 
 BACKENDS = ("auto", "gloo", "nccl", "none")
@@ -76,13 +76,22 @@ def start(
     backend: str = "auto",
     env: Mapping[str, str] | None = None,
     keep: bool = False,
+    on: str | None = None,
+    options: Mapping[str, object] | None = None,
+    python: str | None = None,
 ) -> Mesh:
     """Start a mesh and make it the current one. If an equal one is live under that name, it is returned.
 
     `size` is a number of ranks or the sizes of named dimensions. By default there is a rank for each GPU, or 2.
+    `on` names other hosts, on each of which the last dimension lies. `options` are for the program that starts them,
+    and `python` is the interpreter there.
     """
     global _unnamed
-    spec = _specify(size, registry.checked_name(name) if name is not None else "", backend, dict(env or {}))
+    spec = _specify(size, registry.checked_name(name) if name is not None else "", backend, dict(env or {}), on is None)
+    if on is not None:
+        spec = spec._replace(cluster=placement.plan(on, size, spec.backend, options or {}, python))
+    elif options or python:
+        raise MonarchError("Options for a cluster need a cluster. Name it with --on, as in `--on slurm`.")
     mesh = existing(name)
     if mesh is None and (record := _left_behind(name)):
         mesh = Mesh(Link(record))
@@ -91,7 +100,10 @@ def start(
     elif mesh is not None:
         _require_same(mesh, spec)
     else:
-        mesh = _create(spec)
+        if name is not None and spec.cluster:  # Before any wait in a queue.
+            _require_free(name)
+        with placement.place(spec) as (spec, origin):
+            mesh = _create(spec, origin)
     if keep:
         mesh.keep()
     if name is None:
@@ -118,8 +130,9 @@ def use(target: str | ProcMesh, *, name: str | None = None) -> Mesh:
             return _make_current(mesh)
         if not set(theirs).isdisjoint(target.addresses):
             raise MonarchError(f"Some of these procs run the cells of the mesh {mesh.name}. Choose them with --ranks.")
-    spec = _specify(target.sizes or 1, "", "auto", {})
-    return _make_current(_create(spec, target, name and registry.name_from(name)))
+    spec = _specify(target.sizes or 1, "", "auto", {}, is_here=not addresses.is_remote(target.addresses[0]))
+    with placement.origin_for(spec) as origin:
+        return _make_current(_create(spec, origin, target, name and registry.name_from(name)))
 
 
 def attach(name: str) -> Mesh:
@@ -158,14 +171,16 @@ def _make_current(mesh: Mesh) -> Mesh:
     return mesh
 
 
-def _specify(size: int | Mapping[str, int] | None, name: str, backend: str, variables: dict[str, str]) -> MeshSpec:
+def _specify(
+    size: int | Mapping[str, int] | None, name: str, backend: str, variables: dict[str, str], is_here: bool
+) -> MeshSpec:
     if (backend := backend.lower()) not in BACKENDS:
         raise MonarchError(f"There is no backend {backend!r}. Choose one of: {', '.join(BACKENDS)}.")
     environment = {**os.environ, **variables}
     if size is None:
         size = limits.gpu_count(environment.get("CUDA_VISIBLE_DEVICES")) or 2
     try:
-        extent = checked_extent(size if isinstance(size, Mapping) else {"gpus": size})
+        extent = checked_extent(size if isinstance(size, Mapping) else {"gpus": size}, is_here)
     except ValueError as error:
         raise MonarchError(str(error)) from None
     threads = None if "OMP_NUM_THREADS" in environment else max(1, limits.cpu_count() // extent.nelements)
@@ -186,7 +201,10 @@ def _left_behind(name: str | None) -> Record | None:
 
 def _require_same(mesh: Mesh, wanted: MeshSpec) -> None:
     info = mesh.info()
-    if info.spec.extent != wanted.extent:
+    there, here = (placement.describe_request(spec.cluster) for spec in (info.spec, wanted))
+    if there != here:
+        difference = f"{there}, not {here}"
+    elif not wanted.cluster and info.spec.extent != wanted.extent:
         difference = f"{describe_sizes(info.spec.extent)}, not {describe_sizes(wanted.extent)}"
     elif wanted.backend not in ("auto", info.backend):
         difference = f"the backend {info.backend}, not {wanted.backend}"
@@ -200,26 +218,22 @@ def _require_same(mesh: Mesh, wanted: MeshSpec) -> None:
     )
 
 
-def describe_sizes(extent: Extent | Mapping[str, int]) -> str:
-    return " ".join(f"{label}={extent[label]}" for label in extent)
-
-
-def _create(spec: MeshSpec, adopted: ProcMesh | None = None, suggested_name: str | None = None) -> Mesh:
+def _create(spec: MeshSpec, origin: Origin, adopted: ProcMesh | None = None, suggested_name: str | None = None) -> Mesh:
     host = host_client()
     host.agent()
     record = _claim(spec, suggested_name or default_name())
     spec = spec._replace(name=record.name, log=catalog.new_log(record.name, record.sizes))
-    environment = environment_for(spec)
-    procs = host.start_service(environment, spec.log)
+    procs = host.start_service(placement.local_environment(spec), spec.log)
     try:
         record.address, record.actor_id = procs[0], actor_mesh.new_actor_id("coordinator")
         record.agent = host.agent_process
         actor_mesh.spawn(record.actor_id, Coordinator, ((spec, record.token), {}), ONE_PROC, procs)
         link = Link(record)
-        link.answer(link.coordinator.start.call_one(environment if adopted is None else adopted.addresses))
+        link.answer(link.coordinator.start.call_one(origin, () if adopted is None else adopted.addresses))
         registry.update(record.name, record.token, address=record.address, actor_id=record.actor_id, agent=record.agent)
         mesh = Mesh(link, adopted)
         mesh.take_over()
+        mesh.flush()  # What the ranks said while they started belongs to this cell.
         return mesh
     except BaseException:
         host.stop(procs, "the mesh could not start", grace=1.0)
@@ -230,12 +244,22 @@ def _create(spec: MeshSpec, adopted: ProcMesh | None = None, suggested_name: str
 def _claim(spec: MeshSpec, stem: str) -> Record:
     owner = ProcessId.of(os.getpid())
     record = Record("", addresses.token(), dict(spec.extent.dims), notebook_path(), bool(spec.name), owner)
+    record.target = spec.cluster.target if spec.cluster else ""
     numbered = (f"{stem}-{number}" for number in itertools.count(2))
     for name in [spec.name] if spec.name else itertools.chain([stem], numbered):
         record.name = name
         if registry.claim(record):
             return record
-    raise MonarchError(
-        f"Another kernel or terminal has a mesh named {spec.name}. Choose another --name, take that one over with "
-        f"`%monarch attach {spec.name}`, or end it with `%monarch stop {spec.name}`."
+    raise _name_is_taken(spec.name)
+
+
+def _require_free(name: str) -> None:
+    if any(record.name.casefold() == name.casefold() for record in registry.live()):
+        raise _name_is_taken(name)
+
+
+def _name_is_taken(name: str) -> MonarchError:
+    return MonarchError(
+        f"Another kernel or terminal has a mesh named {name}. Choose another --name, take that one over with "
+        f"`%monarch attach {name}`, or end it with `%monarch stop {name}`."
     )

@@ -9,16 +9,17 @@ from monarch.logs import store
 from monarch.logs.catalog import Log
 from monarch.runtime.messages import VERSION
 from monarch.runtime.shape import Extent, Point
+from monarch_kernel.placement import describe_sizes
 from monarch_kernel.protocol import MeshInfo, RankStatus
 from monarch_kernel.registry import Record
-from monarch_kernel.session import describe_sizes
 
 
 def describe_mesh(info: MeshInfo) -> str:
     extent = info.spec.extent
     ranks = f"{extent.nelements} rank{'s' * (extent.nelements > 1)}"
     backend = "no process group" if info.backend == "none" else info.backend
-    details = [describe_sizes(extent), backend, f"device {info.device_type}", *["kept"] * info.is_kept]
+    place = f" on {info.spec.cluster.target}" if info.spec.cluster else ""
+    details = [describe_sizes(extent) + place, backend, f"device {info.device_type}", *["kept"] * info.is_kept]
     return f"{info.spec.name}: {ranks} ({', '.join(details)})"
 
 
@@ -48,7 +49,7 @@ def mesh_table(records: Sequence[Record], current: str | None = None) -> str:
     rows = [
         [
             record.name + " *" * (record.name == current),
-            describe_sizes(record.sizes),
+            describe_sizes(record.sizes) + f" on {record.target}" * bool(record.target),
             "yes" if record.is_kept else "no",
             _describe_client(record),
             record.notebook or "-",

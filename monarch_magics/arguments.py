@@ -16,6 +16,7 @@ from monarch.runtime import selector
 from monarch_kernel.errors import MonarchError
 
 _WORD = re.compile(r"""(?:[^\s'"]|'[^']*'|"[^"]*")+""")
+_MORE_HOSTS = re.compile(r"(?:,|.\s+,)\s*(?=[\w\[])")  # As in `--on ssh://a, b`.
 # Word processors and phones turn two hyphens into a dash.
 _OPTION = re.compile(r"(?:--|[\u2013\u2014])([A-Za-z][\w-]*)(\s*=)?")
 
@@ -79,6 +80,9 @@ def _read_value(parsed: Arguments, name: str, kind: Kind, line: str, option: re.
         parsed.options[name], position = _read_selector(line, position)
         return position
     word, position = _read_word(line, position)
+    while name == "on" and (more := _MORE_HOSTS.match(line, position - 1)):
+        rest, position = _read_word(line, more.end())
+        word = f"{word.rstrip(',')},{rest}"
     parsed.options[name] = [*parsed.options.get(name, []), word] if kind is Kind.WORDS else word
     return position
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from monarch.actor import ProcMesh, debug_client
 from monarch.debugger import program
+from monarch.launchers.slurm import QUEUE_OPTIONS
 from monarch.logs import query
 from monarch.logs.terminal import kernel_shell, write
 from monarch.runtime.errors import group_ranks
@@ -71,8 +72,12 @@ class Commands:
             raise interruption(str(stop) or f"%monarch {name} was interrupted.") from None
 
     @_command(
-        "start [N | DIM=N ...] [--name NAME] [--keep] [--backend auto|gloo|nccl|none] [--env K=V]",
-        {"name": Kind.WORD, "keep": Kind.FLAG, "backend": Kind.WORD, "env": Kind.WORDS},
+        "start [N | DIM=N ...] [--name NAME] [--keep] [--backend auto|gloo|nccl|none] [--env K=V] [--on TARGET]",
+        {
+            **dict.fromkeys(["name", "backend", "on", "python", *QUEUE_OPTIONS], Kind.WORD),
+            **dict.fromkeys(["env", "option"], Kind.WORDS),
+            "keep": Kind.FLAG,
+        },
         most=_ANY,
     )
     def _start(self, parsed: Arguments) -> None:
@@ -80,6 +85,8 @@ class Commands:
         settings = [setting.partition("=") for setting in options.get("env", [])]
         if bad := [name for name, equals, _ in settings if not (name and equals)]:
             raise MonarchError(f"--env needs NAME=VALUE, not {bad[0]!r}.")
+        for_launcher = {name: options[name] for name in QUEUE_OPTIONS if name in options}
+        for_launcher.update(each.lstrip("-").partition("=")[::2] for each in options.get("option", []))
         before = {record.name for record in registry.live()}
         mesh = session.start(
             _sizes(parsed.words),
@@ -87,6 +94,9 @@ class Commands:
             backend=options.get("backend", "auto"),
             env={name: value for name, _, value in settings},
             keep="keep" in options,
+            on=options.get("on"),
+            options=for_launcher,
+            python=options.get("python"),
         )
         description = tables.describe_mesh(mesh.info())
         if mesh.name in before:

@@ -43,6 +43,11 @@ class MonarchMagics(Magics):
               --keep                       Let it outlive this kernel.
               --backend auto|gloo|nccl|none
               --env K=V                    Set a variable for the ranks. May be repeated.
+              --on TARGET                  Run on other hosts: slurm, ssh://a,b, a hostfile,
+                                           tcp://a:26600,tcp://b:26600 or torchx://SCHEDULER.
+              --partition P  --time T  --account A  --qos Q  --gpus-per-node N
+              --option K=V                 Any other option of srun, ssh -o, or TorchX.
+              --python PATH                The Python on those hosts, if not at this one's path.
           %monarch status                  Each rank's process, state, CPU and memory.
           %monarch list                    Your meshes on this machine.
           %monarch stop [NAME]             End a mesh.
@@ -76,6 +81,7 @@ class MonarchMagics(Magics):
         Examples:
           %monarch start 4
           %monarch start dp=2 tp=2 --name big --env TORCH_LOGS=dynamo
+          %monarch start hosts=2 gpus=8 --on slurm --time 2:00:00
           %monarch push data --scatter
           %monarch pull loss --ranks 0 --as final_loss
         """

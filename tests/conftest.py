@@ -64,7 +64,7 @@ def private_folders():
     root = Path(tempfile.mkdtemp(prefix="mt", dir="/tmp"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MONARCH_RUNTIME_DIR", str(root / "run"))
-        for name in ("XDG_STATE_HOME", "IPYTHONDIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR"):
+        for name in ("XDG_STATE_HOME", "MONARCH_KEY_FILE", "IPYTHONDIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR"):
             patch.setenv(name, str(root / name.lower()))
         patch.delenv("JPY_SESSION_NAME", raising=False)
         patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # Or each new process would compile the package.

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from dataclasses import dataclass, field
@@ -104,9 +105,12 @@ class Result:
 
 
 class Kernel:
-    def __init__(self, directory, name="monarch", notebook=None):
+    def __init__(self, directory, name="monarch", notebook=None, prefix=()):
         self._context = zmq.Context()
         self.manager = KernelManager(kernel_name=name, context=self._context)
+        if prefix:  # It leads into another network.
+            self.manager.transport, self.manager.ip = "ipc", tempfile.mktemp(dir=Path(directory).parent)
+            self.manager.kernel_spec.argv = [*prefix, sys.executable, *self.manager.kernel_spec.argv[1:]]
         environment = {**os.environ, **({"JPY_SESSION_NAME": notebook} if notebook else {})}
         self.manager.start_kernel(cwd=str(directory), env=environment)
         self._connect()

@@ -7,15 +7,8 @@ import monarch.actor
 from tests.support import run_script
 
 ROOT = Path(__file__).parent.parent
-LAYERS = [
-    "monarch.runtime",
-    "monarch.logs",
-    "monarch.hosts",
-    "monarch.collectives",
-    "monarch.debugger",
-    "monarch.tensor",
-]
-LAYERS += ["monarch", "monarch_kernel", "monarch_magics"]
+LAYERS = ["monarch.runtime", "monarch.logs", "monarch.links", "monarch.hosts", "monarch.launchers"]
+LAYERS += ["monarch.collectives", "monarch.debugger", "monarch.tensor", "monarch", "monarch_kernel", "monarch_magics"]
 
 
 def layer_of(module):

@@ -4,6 +4,9 @@ import os
 import sys
 from typing import NamedTuple
 
+from monarch.hosts import interfaces
+from monarch.runtime import addresses
+from monarch.runtime.node import local_node
 from monarch.runtime.shape import Point
 
 
@@ -14,21 +17,26 @@ class Network(NamedTuple):
 
 def network() -> Network:
     """Where this process serves a torch store and listens for gloo, so that the other ranks can reach it."""
-    return Network("127.0.0.1", "lo" if sys.platform == "linux" else "lo0")
+    if addresses.is_remote(local_node().address):
+        address = interfaces.address_for_gloo()
+        return Network(address, interfaces.interface_of(address))
+    return Network(interfaces.LOOPBACK, "lo" if sys.platform == "linux" else "lo0")
 
 
-def shared_variables(threads: int | None) -> dict[str, str]:
-    """Variables for every rank of a local mesh. Libraries read them at import, so they go to the fork server."""
-    defaults = {
+def default_variables(threads: int) -> dict[str, str]:
+    """For every rank, unless its host has them. Libraries read them at import, so they go to the fork server."""
+    return {
         # Otherwise NCCL's watchdog ends the process when a collective is aborted.
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
         "TORCH_NCCL_ENABLE_MONITORING": "0",
+        "OMP_NUM_THREADS": str(threads),
     }
-    interface = network().interface
-    unset = {name: value for name, value in defaults.items() if name not in os.environ}
-    if threads:
-        unset["OMP_NUM_THREADS"] = str(threads)
-    return {**unset, "GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
+
+
+def local_variables(threads: int | None) -> dict[str, str]:
+    """For every rank of a mesh on this machine. `threads` is None if the user has chosen."""
+    unset = {name: value for name, value in default_variables(threads or 1).items() if name not in os.environ}
+    return unset | dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], network().interface)
 
 
 def rank_variables(point: Point, address: str, port: int, has_store: bool = True) -> dict[str, str]:

@@ -14,7 +14,9 @@ _TIMEOUT = timedelta(minutes=5)
 def serve() -> dist.TCPStore:
     """Left to itself a TCPStore listens on every interface, so it is given a socket."""
     address = network().address
-    listener = socket.create_server((address, 0), backlog=1024)
+    listener = socket.create_server(
+        (address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET, backlog=1024
+    )
     port = listener.getsockname()[1]
     return dist.TCPStore(
         address,

@@ -42,6 +42,10 @@ class World:
         if not self._is_blind:
             self._torch_create = c10d_hooks.replace_group_creation(self._create)
 
+    def move_to(self, store: dist.Store) -> None:
+        """Meet at another store from now on, as the host of the old one has been lost."""
+        self.store, self._connecting_store = store, None
+
     def find(self, handle: dist.ProcessGroup) -> Group | None:
         group = self.groups.get(handle.group_name)
         return group if group and group.handle is handle else None

@@ -18,8 +18,6 @@ from collections.abc import Callable
 from types import FrameType, TracebackType
 from typing import Any, NoReturn
 
-import psutil
-
 from monarch.debugger.client import controller_at
 from monarch.debugger.protocol import Complete, Input, Key, Order, Session
 from monarch.runtime import addresses, frames
@@ -261,8 +259,7 @@ class RankDebugger(pdb.Pdb):
                     return Order.SKIP
 
     def _has_lost_controller(self) -> bool:
-        pid = addresses.client_pid(self._root)
-        return self._root in local_node().ended or (pid is not None and not psutil.pid_exists(pid))
+        return self._root in local_node().ended or not addresses.may_be_alive(self._root, local_node().address)
 
     def _abort(self) -> None:
         self._was_aborted = True

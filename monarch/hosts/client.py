@@ -1,17 +1,16 @@
 """A process's dealings with its host agent, which a script or kernel launches when it first needs one."""
 
 import contextlib
+import functools
 import itertools
 import json
 import os
-import site
-import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from monarch.hosts import interpreter
 from monarch.logs import catalog
@@ -23,7 +22,7 @@ from monarch.runtime import future as futures
 from monarch.runtime.dispatch import local_dispatcher
 from monarch.runtime.future import Future
 from monarch.runtime.liveness import ProcessId
-from monarch.runtime.messages import VERSION, Environment, NewLog
+from monarch.runtime.messages import VERSION, Additions, Environment, Message, NewLog
 from monarch.runtime.node import Node, local_node
 from monarch.runtime.shape import Extent
 
@@ -54,19 +53,6 @@ def running_programs() -> Iterator[Program]:
                 yield Program(name, address, ProcessId(*process), version)
 
 
-def current_environment(preload: Iterable[str], overrides: Mapping[str, str] | None = None) -> Environment:
-    """What a proc that was started now, as a plain child, would inherit."""
-    # Installing or removing a package changes its folder's time, and so retires the old fork server.
-    folders = filter(os.path.isdir, [*site.getsitepackages(), site.getusersitepackages()])
-    return Environment(
-        variables=tuple(sorted({**os.environ, **(overrides or {})}.items())),
-        directory=os.getcwd(),
-        path=tuple(map(str, sys.path)),
-        preload=tuple(preload),
-        package_times=tuple(os.stat(folder).st_mtime_ns for folder in folders),
-    )
-
-
 class HostClient:
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -91,25 +77,36 @@ class HostClient:
             return self._agent
 
     def start(
-        self, procs: tuple[str, ...], environment: Environment, listener_id: int, log: NewLog, is_service: bool = False
+        self,
+        procs: Sequence[str],
+        environment: Environment | Additions,
+        listener_id: int,
+        log: NewLog,
+        is_service: bool = False,
     ) -> None:
-        request = messages.StartProcs(procs, self._node.address, listener_id, environment, log, is_service)
-        self._node.send(_agent_of(procs), request)
+        for agent, own in addresses.by_agent(procs).items():
+            request = messages.StartProcs(tuple(own), self._node.address, listener_id, environment, log, is_service)
+            self._node.send(agent, request)
 
-    def start_printed(self, extent: Extent, environment: Environment, name: str | None = None) -> tuple[str, ...]:
+    def start_printed(
+        self, agents: Sequence[str], extent: Extent, environment: Environment | Additions, name: str | None = None
+    ) -> tuple[str, ...]:
         """Start procs whose output this process prints. By default their log is named after this program."""
         number = next(self._mesh_numbers)
         name = name or program_name() + f".{number}" * (number > 1)
-        procs = addresses.new_procs(self.agent(), extent.nelements)
+        procs = addresses.new_procs(agents, extent.nelements // len(agents))
         listener_id = self._printed[procs] = self.printer.add(len(procs), name)
         self._stop_at_exit.add(procs)
         self._announce()
-        self.start(procs, environment, listener_id, catalog.new_log(name, dict(extent.dims)))
+        log = catalog.new_log(name, dict(extent.dims))
+        if addresses.is_remote(self._node.address):  # The home puts it with the user's other logs.
+            log = log._replace(folder=Path(log.folder).name)
+        self.start(procs, environment, listener_id, log)
         return procs
 
     def start_service(self, environment: Environment, log: NewLog) -> tuple[str, ...]:
         """Start one proc, which holds a log open. It may be kept, so it is left to the agent to stop it at exit."""
-        procs = addresses.new_procs(self.agent(), 1)
+        procs = addresses.new_procs([self.agent()], 1)
         listener_id = self._printed[procs] = self.printer.add(1, Path(log.folder).name)
         self.start(procs, environment, listener_id, log, is_service=True)
         return procs
@@ -123,10 +120,7 @@ class HostClient:
         for address in procs:
             # Sent from here, so that it follows what this process has already sent them.
             self._node.send(address, messages.Shutdown(grace, reason))
-        gone = calls.request(
-            calls.single("stop", _agent_of(procs)),
-            lambda reply_to, reply_id, _: messages.StopProcs(procs, reason, grace, reply_to, reply_id),
-        )
+        gone = futures.all_done(_ask_agents(procs, lambda own, *to: messages.StopProcs(own, reason, grace, *to)))
         # If the agent has died instead of answering, so have the procs.
         stopped: Future[None] = futures.pending()
 
@@ -138,22 +132,26 @@ class HostClient:
 
     def keep(self, proc: str) -> Future[None]:
         """Done when a proc no longer ends with its owner."""
-        return calls.request(
-            calls.single("keep", _agent_of([proc])),
-            lambda reply_to, reply_id, _: messages.Keep(proc, reply_to, reply_id),
-        )
+        return _ask_agents([proc], lambda _, *to: messages.Keep(proc, *to))[0]
 
     def listen(self, procs: Sequence[str], listener_id: int, log: NewLog) -> None:
         """Take over the output of procs, numbered as they are given."""
-        request = messages.Listen(tuple(procs), tuple(range(len(procs))), self._node.address, listener_id, log)
-        self._node.send(_agent_of(procs), request)
+        ranks = {proc: rank for rank, proc in enumerate(procs)}
+        for agent, own in addresses.by_agent(procs).items():
+            own_ranks = tuple(ranks[proc] for proc in own)
+            self._node.send(agent, messages.Listen(tuple(own), own_ranks, self._node.address, listener_id, log))
 
     def drain(self, procs: Sequence[str], ends_cell: bool = False) -> Future[None]:
-        """Done when all that the procs have written so far has been passed to its listener."""
-        return calls.request(
-            calls.single("drain", _agent_of(procs)),
-            lambda reply_to, reply_id, _: messages.Drain(tuple(procs), ends_cell, reply_to, reply_id),
-        )
+        """Done when all that the procs have written so far has been passed to its listener, or they have ended."""
+        return futures.all_done(_ask_agents(procs, lambda own, *to: messages.Drain(own, ends_cell, *to)))
+
+    def measure(self, procs: Sequence[str]) -> list[Future[dict[str, tuple[float, int]]]]:
+        """From each host: the CPU percentage and the memory of its procs."""
+        return _ask_agents(procs, messages.Measure)
+
+    def dump_stacks(self, procs: Sequence[str]) -> list[Future[dict[str, str]]]:
+        """From each host: what its procs dump on a signal."""
+        return _ask_agents(procs, messages.DumpStacks)
 
     def set_printing(
         self, procs: tuple[str, ...], ranks: Sequence[int], is_streamed: bool, window: float | None
@@ -194,19 +192,9 @@ class HostClient:
     def _launch_agent(self) -> str:
         address = addresses.new_agent()
         arguments = (address, self._node.address, ProcessId.of(os.getpid()))
-        with open(f"{address}-log", "wb") as log:
-            launched = subprocess.run(
-                interpreter.command("monarch.hosts.daemon", list(map(os.path.abspath, sys.path)), *arguments),
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                cwd="/",
-                start_new_session=True,
-                check=False,
-            )
-        if launched.returncode:
-            raise RuntimeError(f"The host agent could not start; see {log.name}")
-        self.agent_process = ProcessId.of(int(launched.stdout))
+        self.agent_process = interpreter.start_detached(
+            "monarch.hosts.agent", *arguments, log=f"{address}-log", directory="/"
+        )
         self._node.watch_process(address, self.agent_process)
         return address
 
@@ -222,10 +210,11 @@ class HostClient:
         self.printer.close()
 
 
-def _agent_of(procs: Sequence[str]) -> str:
-    agent = addresses.agent_of(procs[0])
-    assert agent is not None
-    return agent
+def _ask_agents(procs: Sequence[str], make: Callable[[tuple[str, ...], str, int], Message]) -> list[Future[Any]]:
+    """`make` takes one agent's procs, and the address and id for its reply."""
+    return [
+        calls.ask_agent(agent, functools.partial(make, tuple(own))) for agent, own in addresses.by_agent(procs).items()
+    ]
 
 
 _clients: weakref.WeakKeyDictionary[Node, HostClient] = weakref.WeakKeyDictionary()

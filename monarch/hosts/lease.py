@@ -6,16 +6,18 @@ import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 
+from monarch.hosts import environment
 from monarch.hosts import setup as setups
-from monarch.hosts.client import STOP_GRACE, current_environment, host_client
+from monarch.hosts.client import STOP_GRACE, host_client
 from monarch.hosts.setup import Setup
 from monarch.runtime import addresses, calls
 from monarch.runtime import future as futures
 from monarch.runtime.context import current_owner
 from monarch.runtime.dispatch import local_dispatcher
 from monarch.runtime.future import Future
+from monarch.runtime.messages import Additions, Environment
 from monarch.runtime.node import local_node
-from monarch.runtime.ownership import ROOT
+from monarch.runtime.ownership import ROOT, Stopper
 from monarch.runtime.runner import CLEANUP_SECONDS
 from monarch.runtime.shape import Extent, Shape
 
@@ -30,6 +32,11 @@ class Lease:
         self.before_stop: dict[str, Callable[[], None]] = {}
         self._owner = current_owner()
         self._owner.procs[self] = self.stop
+
+    def then_let_go(self, let_go: Stopper) -> None:
+        """Have hosts that were attached only for these procs end with them."""
+        end_procs = self.end
+        self.end = lambda reason, grace: end_procs(reason, grace).and_then(lambda: let_go(reason))
 
     def stop(self, reason: str) -> Future[None]:
         if self.stopped is None:
@@ -46,8 +53,9 @@ def start_processes(
     variables: Mapping[str, str] | None = None,
     command: Sequence[str] = (),
     name: str | None = None,
+    agents: Sequence[str] = (),
 ) -> Lease:
-    """`command` takes the place of this process's Python."""
+    """`command` takes the place of this process's Python. The procs are divided among `agents`, or start here."""
     variables = _checked_variables(variables or {})
     send_setup = setup and setups.prepare(setup)
     preload: list[str] = []
@@ -57,7 +65,12 @@ def start_processes(
         preload = [module for module in ("torch", "torch._dynamo") if module in sys.modules]
         preload.append("monarch.collectives.c10d_hooks")  # Each proc would otherwise load it.
     host, shape = host_client(), Shape.whole(extent)
-    procs = host.start_printed(extent, current_environment(preload, variables)._replace(command=tuple(command)), name)
+    agents = agents or [host.agent()]
+    if all(addresses.site_of(agent) == addresses.site_of(local_node().address) for agent in agents):
+        inherited: Environment | Additions = environment.current(preload, variables)._replace(command=tuple(command))
+    else:
+        inherited = environment.additions(preload, variables)
+    procs = host.start_printed(agents, extent, inherited, name)
     if send_setup:
         send_setup(shape, procs, "")
     return Lease(shape, procs, "", functools.partial(host.stop, procs))

@@ -15,14 +15,22 @@ _DESCRIPTORS_PER_PROC = 6
 
 def check_room_for(count: int) -> None:
     """Refuse at once what would otherwise fail half-way, or take the machine down."""
+    require_room(count, "This machine", *room())
+
+
+def require_room(count: int, host: str, most: int, why: str) -> None:
+    if count > most:
+        raise ValueError(f"{host} can hold {most} processes, not {count}: {why}. Ask for fewer.")
+
+
+def room() -> tuple[int, str]:
+    """The most procs, and what limits that."""
     memory, descriptors = free_memory(), allow_many_descriptors()
-    limits = {
-        MOST_PROCS: "that is the limit for a host",
-        memory // _BYTES_PER_PROC: f"it has {memory / 2**30:.1f} GiB of free memory",
-        (descriptors - 64) // _DESCRIPTORS_PER_PROC: f"`ulimit -Hn` allows only {descriptors} open files",
-    }
-    if count > (most := min(limits)):
-        raise ValueError(f"This machine can hold {most} processes, not {count}: {limits[most]}. Ask for fewer.")
+    return min(
+        (MOST_PROCS, "that is the limit for a host"),
+        (memory // _BYTES_PER_PROC, f"it has {memory / 2**30:.1f} GiB of free memory"),
+        ((descriptors - 64) // _DESCRIPTORS_PER_PROC, f"`ulimit -Hn` allows only {descriptors} open files"),
+    )
 
 
 def free_memory() -> int:

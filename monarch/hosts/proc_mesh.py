@@ -1,11 +1,11 @@
-"""Meshes of hosts and of procs."""
+"""Meshes of procs."""
 
 import importlib
 import logging
 import math
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self, TypeVar
 
 from monarch.hosts import limits
 from monarch.hosts.change import Change
@@ -13,7 +13,6 @@ from monarch.hosts.client import host_client
 from monarch.hosts.lease import Lease, start_inside, start_processes
 from monarch.hosts.setup import Setup
 from monarch.runtime import actor_mesh, addresses, calls
-from monarch.runtime import future as futures
 from monarch.runtime.actor import Actor
 from monarch.runtime.context import context
 from monarch.runtime.dispatch import local_dispatcher
@@ -23,6 +22,9 @@ from monarch.runtime.node import local_node
 from monarch.runtime.port import Port
 from monarch.runtime.serialize import Payload, dump
 from monarch.runtime.shape import NO_DIMENSIONS, Extent, MeshView, Point, Shape
+
+if TYPE_CHECKING:
+    from monarch.hosts.host_mesh import HostMesh
 
 A = TypeVar("A", bound=Actor)
 
@@ -82,7 +84,10 @@ class ProcMesh(MeshView, Creation):
     def host_mesh(self) -> "HostMesh":
         if len(self) != 1:
             raise NotImplementedError("host_mesh is only for a mesh of one proc. Slice this one first.")
-        return this_host()
+        from monarch.hosts.host_mesh import HostMesh  # Which is built on this class.
+
+        agent = addresses.agent_of(self.addresses[0])
+        return HostMesh(Shape.whole(NO_DIMENSIONS), (agent,) if agent else ())
 
     def spawn(self, name: str, Class: type[A], *args: Any, **kwargs: Any) -> A:
         """Create `Class(*args, **kwargs)` on each proc. Returns an `ActorMesh`, typed as the class.
@@ -154,6 +159,9 @@ class ProcMesh(MeshView, Creation):
         # By name, as the engine is built on this package.
         return importlib.import_module("monarch.tensor").spawn_tensor_engine(self)
 
+    def sync_workspace(self, *_: object, **__: object) -> NoReturn:
+        raise NotImplementedError("Files belong to hosts: call sync_workspace on the HostMesh.")
+
     def _view(self, shape: Shape) -> Self:
         view = type(self)(shape, self._procs, self._directory, self._group)
         view._lease = self._lease
@@ -186,39 +194,6 @@ class ProcMesh(MeshView, Creation):
         return f"ProcMesh({self.extent})"
 
 
-class HostMesh(MeshView, Creation):
-    """Machines on which procs can be started."""
-
-    def __init__(self, shape: Shape) -> None:
-        self._shape = shape
-
-    @property
-    def initialized(self) -> Future[bool]:
-        return futures.finished(True)
-
-    def spawn_procs(
-        self, per_host: Mapping[str, int] | None = None, bootstrap: Setup | None = None, name: str | None = None
-    ) -> ProcMesh:
-        """Start processes, as in `spawn_procs({"gpus": 4})`. The mesh is returned, and usable, at once.
-
-        They inherit this process's environment, directory and `sys.path`. Each runs `bootstrap` before any actor,
-        and before it imports torch. `name` is that of their log.
-        """
-        extent = checked_extent({**self.sizes, **(per_host or {})})
-        return ProcMesh.owning(start_processes(extent, bootstrap, name=name))
-
-    def _view(self, shape: Shape) -> Self:
-        return type(self)(shape)
-
-    def __repr__(self) -> str:
-        return f"HostMesh({self.extent})"
-
-
-def this_host() -> HostMesh:
-    """The machine that the caller runs on. It has no dimensions."""
-    return HostMesh(Shape.whole(NO_DIMENSIONS))
-
-
 def this_proc() -> ProcMesh:
     """The process that the caller runs in. It has no dimensions."""
     proc: ProcMesh = context().actor_instance.proc
@@ -243,10 +218,12 @@ def _hosts_by_gpus(hosts: int, gpus: int | None, variables: Mapping[str, str]) -
     return checked_extent({"hosts": hosts, "gpus": gpus})
 
 
-def checked_extent(sizes: Mapping[str, int]) -> Extent:
+def checked_extent(sizes: Mapping[str, int], is_here: bool = True) -> Extent:
+    """Procs that are to run on this machine must also fit it."""
     for label, size in sizes.items():
         if not isinstance(label, str) or not isinstance(size, int) or size < 1:
             raise ValueError(f"{label}={size!r} is not a dimension: its size must be a whole number, at least 1.")
     extent = Extent.of(sizes.items())
-    limits.check_room_for(extent.nelements)
+    if is_here:
+        limits.check_room_for(extent.nelements)
     return extent

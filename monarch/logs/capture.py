@@ -10,18 +10,15 @@ import selectors
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
-from monarch.logs import store
 from monarch.logs.format import DISPLAY, NO_RANK, STDERR, STDOUT, TRACE, Chunk
 from monarch.logs.source import Source
-from monarch.logs.store import LogWriter
+from monarch.logs.writers import Writers
 from monarch.runtime.messages import Message, NewLog, Output, Unfinished
 
 _READ_SIZE = 1 << 20
 _MOST_IN_FLIGHT = 4 << 20
-_EXPIRY_SECONDS = 600
 _LAST_WORDS = 4000
 
 
@@ -55,8 +52,7 @@ class Capture:
         self._selector = selectors.DefaultSelector()
         self._procs: dict[str, _Proc] = {}
         self._in_flight: dict[str, int] = {}
-        self._writers: dict[NewLog, LogWriter] = {}
-        self._next_expiry = 0.0
+        self.writers = Writers(agent, send)
 
     def fileno(self) -> int:
         return self._selector.fileno()
@@ -78,7 +74,7 @@ class Capture:
             self._forward([proc])
             _, _, rank, log = proc.listeners[-1]
             if death and rank != NO_RANK:
-                self._writers[log].write([Chunk(time.time(), rank, TRACE, logging.ERROR, 0, "", f"{death}\n")])
+                self.writers.write(log, [Chunk(time.time(), rank, TRACE, logging.ERROR, 0, "", f"{death}\n")])
             self._set_reading(proc, False)
             for pipe in proc.pipes.values():
                 os.close(pipe)
@@ -126,20 +122,14 @@ class Capture:
             self._read(proc, proc.pipes)
             proc.source.settle()
         self._forward(settling)
-        if self._writers and time.monotonic() > self._next_expiry:
-            self._next_expiry = time.monotonic() + _EXPIRY_SECONDS
-            for root in {Path(log.folder).parent for log in self._writers}:
-                store.expire(root)
+        self.writers.expire_old_logs()
 
     def _add_listener(self, proc: _Proc, listener: Listener) -> None:
         proc.listeners.append(listener)
-        if listener.log not in self._writers:
-            self._writers[listener.log] = LogWriter(listener.log)
+        self.writers.hold(listener.log, self._agent)
 
     def _close_unused_logs(self) -> None:
-        used = {listener.log for proc in self._procs.values() for listener in proc.listeners}
-        for log in self._writers.keys() - used:
-            self._writers.pop(log).close()
+        self.writers.release(self._agent, {each.log for proc in self._procs.values() for each in proc.listeners})
 
     def _read(self, proc: _Proc, descriptors: Iterable[int]) -> int:
         largest = 0
@@ -165,15 +155,13 @@ class Capture:
                 if unfinished != proc.unfinished:
                     changes[rank] = proc.unfinished = unfinished
         for (address, listener_id, log), (chunks, changes) in batches.items():
-            writer = self._writers[log]
             if stored := [chunk for chunk in chunks if chunk.stream != DISPLAY]:
-                writer.write(stored)
+                self.writers.write(log, stored)
             shown = [chunk for chunk in chunks if chunk.stream in (STDOUT, STDERR, DISPLAY)]
             if address and (shown or changes):
                 size = sum(len(chunk.text) + 100 for chunk in shown) + 100 * len(changes)
-                self._send(
-                    address, Output(self._agent, listener_id, list(map(tuple, shown)), changes, size, writer.problem)
-                )
+                problem = self.writers.problem(log)
+                self._send(address, Output(self._agent, listener_id, list(map(tuple, shown)), changes, size, problem))
                 self._count(address, size)
 
     def _count(self, address: str, size: int) -> None:

@@ -138,8 +138,8 @@ def spawn(
         mesh._supervision = Supervision(node, mesh, mesh_id, origin, current_owner(), tell)
         owner = (node.address, mesh._supervision.reply_id)
     shared = (root or root_address(), owner, group, pickle.dumps(origin), on_main_thread, has_loop, body)
-    for position, rank in enumerate(shape.ranks):
-        node.send(procs[rank], Spawn(mesh_id, rank, position, shape.extent.dims, shape.root.dims, *shared))
+    receivers = [(procs[rank], rank, position) for position, rank in enumerate(shape.ranks)]
+    node.cast(Spawn, mesh_id, receivers, (shape.extent.dims, shape.root.dims, *shared))
     return cast(A, mesh)
 
 

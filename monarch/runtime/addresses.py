@@ -3,13 +3,18 @@
     ROOT/client-PID-TOKEN       a script or kernel
     ROOT/host-TOKEN/agent       an agent
     ROOT/host-TOKEN/MESH.R.G    its procs: rank R of a mesh, in generation G
+    @HOME/HOST/NAME             a process on another host, which has it at ROOT/host-HOST/NAME
 
 ROOT is private to the user, and that is what keeps others from sending us anything to unpickle.
+
+HOME is the token of the agent that attached the host, on the user's own machine, and HOST is new for each attachment.
+So a plain path always means the user's machine, and an address means the same wherever it is sent.
 """
 
 import os
 import secrets
 import stat
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import psutil
@@ -46,19 +51,28 @@ def new_agent() -> str:
     return str(folder / "agent")
 
 
-def new_procs(agent: str, count: int) -> tuple[str, ...]:
-    mesh = os.path.join(os.path.dirname(agent), token())
-    return tuple(f"{mesh}.{rank}.0" for rank in range(count))
+def new_host(home: str) -> str:
+    """The agent of a host that the agent `home` is going to attach."""
+    return on_host(host_of(home), token(), "agent")
+
+
+def on_host(home: str, host: str, name: str) -> str:
+    return f"@{home}/{host}/{name}"
+
+
+def new_procs(agents: Sequence[str], per_host: int) -> tuple[str, ...]:
+    mesh, folders = token(), [os.path.dirname(agent) for agent in agents]
+    return tuple(f"{folders[rank // per_host]}/{mesh}.{rank}.0" for rank in range(len(agents) * per_host))
 
 
 def rank_of(proc: str) -> int:
     return int(proc.split(".")[-2])
 
 
-def successor(proc: str) -> str:
-    """The address for a process that replaces this one."""
-    place, generation = proc.rsplit(".", 1)
-    return f"{place}.{int(generation) + 1}"
+def successor(proc: str, agent: str | None = None) -> str:
+    """The address for a process that replaces this one, under another agent if one is given."""
+    place, generation = os.path.basename(proc).rsplit(".", 1)
+    return f"{os.path.dirname(agent or proc)}/{place}.{int(generation) + 1}"
 
 
 def agent_of(address: str) -> str | None:
@@ -67,10 +81,59 @@ def agent_of(address: str) -> str | None:
     return os.path.join(folder, "agent") if "." in name else None
 
 
-def may_be_alive(address: str) -> bool:
-    """False for a client that has gone. Agents report on procs, but nobody reports on a client."""
+def by_agent(procs: Iterable[str]) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for proc in procs:
+        found.setdefault(f"{proc.rpartition('/')[0]}/agent", []).append(proc)
+    return found
+
+
+def is_remote(address: str) -> bool:
+    """Whether it is on an attached host."""
+    return site_of(address) != ""
+
+
+def site_of(address: str) -> str:
+    """Processes with the same site talk directly. That of the user's own machine is empty."""
+    if address[0] != "@":
+        return ""
+    home, host, _ = address[1:].split("/")
+    return "" if home == host else f"@{home}/{host}"
+
+
+def host_of(address: str) -> str:
+    """The token of an agent, from its address or that of one of its procs."""
+    return address.rsplit("/", 2)[1].removeprefix("host-")
+
+
+def home_of(address: str, seen_from: str) -> str:
+    """The agent that has attached the host of a remote address."""
+    home = address[1:].partition("/")[0]
+    agent = on_host(home, home, "agent")
+    return agent if is_remote(seen_from) else path_of(agent)
+
+
+def gateway_for(address: str, seen_from: str) -> str:
+    """The process that takes messages for another site."""
+    return f"{site}/gateway" if (site := site_of(seen_from)) else home_of(address, seen_from)
+
+
+def reporter_of(address: str, seen_from: str) -> str | None:
+    """The agent that tells watchers of the end of a proc, of an attached host, or of a client on another machine."""
+    if is_remote(seen_from) and client_pid(address):
+        return home_of(seen_from, seen_from)
+    return agent_of(address) or (home_of(address, seen_from) if is_remote(address) else None)
+
+
+def path_of(address: str) -> str:
+    """The socket of a process of this site."""
+    return str(runtime_root() / f"host-{address.partition('/')[2]}") if address[0] == "@" else address
+
+
+def may_be_alive(address: str, seen_from: str) -> bool:
+    """False for a client that has gone. Agents report on procs, but on its own machine nobody does on a client."""
     pid = client_pid(address)
-    return pid is None or psutil.pid_exists(pid)
+    return pid is None or is_remote(seen_from) or psutil.pid_exists(pid)
 
 
 def client_pid(address: str) -> int | None:

@@ -21,10 +21,10 @@ from monarch.runtime.tensors import Span
 SHARED_FROM = 256 << 10
 _MOST_SEGMENTS = 32
 _IDLE_SECONDS = 5.0
-_CAN_SHARE = hasattr(os, "memfd_create")
+CAN_SHARE = hasattr(os, "memfd_create")
 
 
-class _Segment:
+class Segment:
     def __init__(self, size: int) -> None:
         self.descriptor = os.memfd_create("monarch")
         os.ftruncate(self.descriptor, size)
@@ -49,7 +49,7 @@ class SegmentPool:
 
     def __init__(self, address: str) -> None:
         self._address = address
-        self._segments: dict[int, _Segment] = {}
+        self._segments: dict[int, Segment] = {}
         self._changed = threading.Condition()
 
     def pack(self, payload: Payload, receivers: Sequence[str]) -> Wire:
@@ -60,7 +60,7 @@ class SegmentPool:
         parts = [buffer.view() if isinstance(buffer, Span) else buffer for buffer in buffers]
         sizes = [len(part) for part in parts]
         starts = [buffer.start if isinstance(buffer, Span) else None for buffer in buffers]
-        segment = self._reserve(sum(sizes), receivers)
+        segment = self._reserve_if_worthwhile(sum(sizes), receivers)
         if segment is None:
             return sizes, starts, [bytes(part) for part in parts]
         try:
@@ -69,7 +69,11 @@ class SegmentPool:
             for receiver in receivers:
                 self.release(receiver, segment.inode)
             raise
-        return sizes, starts, (self._address, os.getpid(), segment.descriptor, segment.inode)
+        return sizes, starts, self.source_for(segment)
+
+    def source_for(self, segment: Segment) -> tuple[str, int, int, int]:
+        """How a receiver finds a segment, and whom it tells when it has read it."""
+        return self._address, os.getpid(), segment.descriptor, segment.inode
 
     def release(self, reader: str, inode: int | None = None) -> None:
         """Note that a process has read one segment once, or that it will read none again."""
@@ -93,22 +97,25 @@ class SegmentPool:
         with self._changed:
             self._changed.wait_for(lambda: not any(each.readers for each in self._segments.values()), timeout)
 
-    def _reserve(self, size: int, receivers: Sequence[str]) -> _Segment | None:
-        if size < SHARED_FROM or not _CAN_SHARE or not receivers:
-            return None
+    def reserve(self, size: int, receivers: Sequence[str]) -> Segment:
         with self._changed:
             fitting = [each for each in self._segments.values() if not each.readers and len(each.pages) >= size]
             if fitting:
                 segment = min(fitting, key=lambda each: len(each.pages))
             else:
                 self.trim(idle_seconds=0)
-                if len(self._segments) >= _MOST_SEGMENTS:
-                    return None
                 # Pages cost nothing until they are written, and the next message may be a little larger.
-                segment = _Segment(size + size // 4)
+                segment = Segment(size + size // 4)
                 self._segments[segment.inode] = segment
             segment.readers.extend(receivers)
             return segment
+
+    def _reserve_if_worthwhile(self, size: int, receivers: Sequence[str]) -> Segment | None:
+        if size < SHARED_FROM or not CAN_SHARE or not receivers:
+            return None
+        with self._changed:
+            is_full = sum(bool(each.readers) for each in self._segments.values()) >= _MOST_SEGMENTS
+            return None if is_full else self.reserve(size, receivers)
 
 
 def segment_of(wire: Wire) -> tuple[str, int] | None:
@@ -131,13 +138,13 @@ def unpack(wire: Wire) -> Payload:
         for view, data in zip(views, source, strict=True):
             view[:] = data
     else:
-        with _open_segment(*source[1:]) as descriptor:
+        with open_segment(*source[1:]) as descriptor:
             _read(descriptor, views)
     return Payload(views[0], buffers[1:])
 
 
 @contextlib.contextmanager
-def _open_segment(pid: int, number: int, inode: int) -> Iterator[int]:
+def open_segment(pid: int, number: int, inode: int) -> Iterator[int]:
     descriptor = os.open(f"/proc/{pid}/fd/{number}", os.O_RDONLY | os.O_NONBLOCK)
     try:
         if os.fstat(descriptor).st_ino != inode:

@@ -189,13 +189,12 @@ class Forward(Replies):
         self._port.pass_on(position, dump_call(_receive, cause, error))
 
 
-def request(target: Target, make: Callable[[str, int, int], Message]) -> Future[None]:
-    """Send a runtime message, made from (reply address, reply id, position), and wait for every answer."""
+def ask_agent(agent: str, make: Callable[[str, int], Message]) -> Future[Any]:
+    """Send a request that is made from the address and id for its reply. It fails if the agent ends first."""
     node = local_node()
-    gather = Gather(node, target, range(len(target.addresses)), lambda _: None)
+    gather = Gather(node, single("host agent", agent), [0], only)
     gather.check_ended()
-    for position, address in enumerate(target.addresses):
-        node.send(address, make(node.address, gather.reply_id, position))
+    node.send(agent, make(node.address, gather.reply_id))
     return gather.future
 
 
@@ -210,7 +209,12 @@ def ask(name: str, port: Port[tuple[Port[Any], Any]], question: object) -> Futur
 
 def ping(target: Target, group: str) -> Future[None]:
     """Done once each proc is set up, and has received everything that this process sent it before."""
-    return request(target, functools.partial(Ping, group))
+    node = local_node()
+    gather = Gather(node, target, range(len(target.addresses)), lambda _: None)
+    gather.check_ended()
+    for position, address in enumerate(target.addresses):
+        node.send(address, Ping(group, node.address, gather.reply_id, position))
+    return gather.future
 
 
 def single(name: str, address: str) -> Target:

@@ -185,8 +185,7 @@ class Endpoint(Generic[P, R]):
         body = node.pack(payload, addresses if positions is self._all else [addresses[at] for at in positions])
         interface, ranks = self._interface, shape.ranks
         shared = (shape.extent.dims, self._method, interface.is_control, interface.has_port, reply_to, reply_id, body)
-        for position in positions:
-            node.send(addresses[position], Call(mesh_id, ranks[position], position, *shared))
+        node.cast(Call, mesh_id, [(addresses[at], ranks[at], at) for at in positions], shared)
 
     def _own_position(self) -> int | None:
         """Where the calling actor is among those called, if the call would join its own queue."""

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import functools
 import itertools
 import math
 import sys
@@ -104,6 +105,17 @@ class Future(Generic[T]):
         self.when_done(lambda: settle(converted, lambda: convert(self.get())))
         return converted
 
+    def and_then(self, start: "Callable[[], Future[U]]") -> "Future[U]":
+        """The outcome of work that begins when this is done, however that is. `start` must not block."""
+        outcome: Future[U] = pending()
+
+        def begin() -> None:
+            second = start()
+            second.when_done(lambda: settle(outcome, second.get))
+
+        self.when_done(begin)
+        return outcome
+
     def _wait(self, timeout: float | None) -> None:
         if timeout is not None and not 0 <= timeout < math.inf:
             raise ValueError(f"timeout must be a finite number of seconds, at least 0, not {timeout}")
@@ -180,6 +192,20 @@ def all_done(futures: Sequence[Future[Any]]) -> Future[None]:
         future.when_done(count)
     count()
     return done
+
+
+def all_of(futures: Sequence[Future[T]]) -> Future[list[T]]:
+    """The values of all, or the first error to arrive. Their outcomes must be cheap and safe to read on any thread."""
+    together: Future[list[T]] = pending()
+
+    def fail_early(future: Future[T]) -> None:
+        if isinstance(error := future.exception(), Exception):
+            fail(together, error)
+
+    for future in futures:
+        future.when_done(functools.partial(fail_early, future))
+    all_done(futures).when_done(lambda: settle(together, lambda: [future.get() for future in futures]))
+    return together
 
 
 def in_thread(work: Callable[[], T], name: str) -> Future[T]:

@@ -1,10 +1,11 @@
 """Everything that travels between processes.
 
-An address is the path of a process's socket. A `Wire` is a user's value, serialised (see `bulk.pack`).
+An address names a process's socket (see `addresses`). A `Wire` is a user's value, serialised (see `bulk.pack`).
 """
 
 import pickle
 import sys
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from monarch.runtime import __version__
@@ -116,9 +117,11 @@ class Shutdown(NamedTuple):
 class Leave(NamedTuple):
     """Tells an agent that its client is done with it."""
 
+    ends_worker: bool = False
+
 
 class Watch(NamedTuple):
-    """Asks an agent to send `Ended` when one of its procs has ended, or at once if it has."""
+    """Asks an agent to send `Ended` when one of its procs, clients or hosts has ended, or at once if it has."""
 
     proc: str
     watcher: str
@@ -127,6 +130,8 @@ class Watch(NamedTuple):
 class Ended(NamedTuple):
     proc: str
     reason: str
+    stacks: str = ""
+    """What it had written to its file for stack dumps, if it died."""
 
 
 def stopped(reason: str) -> str:
@@ -150,6 +155,16 @@ class Environment(NamedTuple):
     """What starts Python, if not the agent's own interpreter."""
 
 
+class Additions(NamedTuple):
+    """For procs on another host, which inherit the rest from its agent. `defaults` yield to that host's variables."""
+
+    variables: tuple[tuple[str, str], ...]
+    defaults: tuple[tuple[str, str], ...]
+    directory: str
+    path: tuple[str, ...]
+    preload: tuple[str, ...]
+
+
 class NewLog(NamedTuple):
     """A log for an agent to create, unless it is writing it already."""
 
@@ -163,7 +178,7 @@ class StartProcs(NamedTuple):
     procs: tuple[str, ...]
     owner: str
     listener_id: int
-    environment: Environment
+    environment: Environment | Additions
     log: NewLog
     is_service: bool
     """They are not ranks of the mesh that the log is about."""
@@ -234,6 +249,96 @@ class Drain(NamedTuple):
     reply_id: int
 
 
+class Measure(NamedTuple):
+    """Asks an agent for the CPU percentage and the memory of some procs."""
+
+    procs: tuple[str, ...]
+    reply_to: str
+    reply_id: int
+
+
+class DumpStacks(NamedTuple):
+    """Asks an agent to signal procs that have a file for stack dumps, and to reply with what they write there."""
+
+    procs: tuple[str, ...]
+    reply_to: str
+    reply_id: int
+
+
+class Stored(NamedTuple):
+    """Output on an attached host, for the log on the user's machine. None for `chunks` ends that host's part."""
+
+    agent: str
+    log: NewLog
+    chunks: list[tuple[Any, ...]] | None
+
+
+class Relay(NamedTuple):
+    """A message for processes of one other host, on its way through the gateways.
+
+    In a cast, each receiver has its own rank and position, which take the place of the message's second and third
+    fields.
+    """
+
+    receivers: Sequence[str]
+    places: Sequence[tuple[int, int]]
+    tag: int
+    fields: tuple[Any, ...]
+
+
+class Several(NamedTuple):
+    """Encoded messages that a gateway passes on together."""
+
+    frames: list[bytes]
+
+
+class Hold(NamedTuple):
+    """Opens a lease on hosts and on the commands that start them, or passes it on. It ends when its owner does."""
+
+    lease: str
+    owner: str
+    hosts: tuple[str, ...]
+
+
+class RunCommand(NamedTuple):
+    """Asks an agent to run a launcher's command. Each line of its output is a reply, and last its exit code."""
+
+    lease: str
+    command: list[str]
+    variables: dict[str, str]
+    directory: str
+    stdin: bytes
+    reply_to: str
+    reply_id: int
+
+
+class Attach(NamedTuple):
+    """Tells an agent where to find the worker for a host, and where other hosts can."""
+
+    agent: str
+    name: str
+    endpoint: str
+    public_endpoint: str
+    key: bytes
+
+
+class Peer(NamedTuple):
+    """Tells a gateway where it may be able to reach another host directly."""
+
+    host: str
+    endpoint: str
+
+
+class LetGo(NamedTuple):
+    """Ends a lease. It is answered when the procs and the commands have ended."""
+
+    lease: str
+    reason: str
+    ends_workers: bool
+    reply_to: str
+    reply_id: int
+
+
 Message = (
     Spawn
     | Call
@@ -256,20 +361,37 @@ Message = (
     | OutputTaken
     | Drain
     | SetLogLevel
+    | Measure
+    | DumpStacks
+    | Stored
+    | Relay
+    | Several
+    | Hold
+    | RunCommand
+    | Attach
+    | Peer
+    | LetGo
 )
 
-_KINDS = Message.__args__
-_TAGS = {kind: tag for tag, kind in enumerate(_KINDS)}
-
-NOTHING = pickle.dumps(None)
+KINDS = Message.__args__
+TAGS = {kind: tag for tag, kind in enumerate(KINDS)}
 
 
 def encode(message: Message) -> bytes:
     # Plain tuples pickle several times faster than named ones.
-    return pickle.dumps((_TAGS[type(message)], tuple(message)), 5)
+    return pickle.dumps((TAGS[type(message)], tuple(message)), 5)
 
 
 def decode(frame: bytes) -> Message:
     tag, fields = pickle.loads(frame)
-    message: Message = tuple.__new__(_KINDS[tag], fields)
+    message: Message = tuple.__new__(KINDS[tag], fields)
     return message
+
+
+def relayed(address: str, message: Message) -> Relay:
+    return Relay((address,), (), TAGS[type(message)], tuple(message))
+
+
+def plain_reply(reply_id: int, value: object) -> Reply:
+    """From an agent, whose values are small and of built-in types."""
+    return Reply(reply_id, 0, RETURNED, pickle.dumps(value))

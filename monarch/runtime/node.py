@@ -8,14 +8,28 @@ import atexit
 import itertools
 import logging
 import os
+import pickle
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from monarch.runtime import addresses, bulk
 from monarch.runtime.liveness import ProcessId
-from monarch.runtime.messages import Ended, Gone, Message, Noticed, Release, Reply, Watch, Wire
+from monarch.runtime.messages import (
+    TAGS,
+    Call,
+    Ended,
+    Gone,
+    Message,
+    Noticed,
+    Relay,
+    Release,
+    Reply,
+    Spawn,
+    Watch,
+    Wire,
+)
 from monarch.runtime.serialize import Payload, dump_error
 from monarch.runtime.transport import Transport
 
@@ -45,6 +59,8 @@ class Node:
     def __init__(self, address: str, tick_seconds: float = _TICK_SECONDS) -> None:
         self.address = address
         self.ended: dict[str, str] = {}
+        self.last_stacks: dict[str, str] = {}
+        """What procs had dumped when they died, for whoever wants it to take."""
         self.noticed: set[str] = set()
         """The actors and procs whose failure some caller has received."""
         self.sinks: dict[int, Sink] = {}
@@ -60,7 +76,8 @@ class Node:
         }
         self._ids = itertools.count(1)
         self._polled: dict[str, ProcessId] = {}
-        self._procs: set[str] = set()
+        self._watched: dict[str, str] = {}
+        """The agent that reports on each proc or attached host."""
         self._routing = threading.RLock()
         self._tick_seconds = tick_seconds
         self._open = True
@@ -82,8 +99,33 @@ class Node:
     def send(self, address: str, message: Message) -> None:
         """Send without waiting. A message to a process that has ended is dropped."""
         with self._routing:
-            if self._transport.has_route(address) or self._may_connect(address):
+            if address in self._watched or self._transport.has_route(address) or self._may_connect(address):
                 self._transport.send(address, message)
+
+    def cast(
+        self,
+        kind: type[Call | Spawn],
+        mesh_id: str,
+        receivers: Iterable[tuple[str, int, int]],
+        shared: tuple[Any, ...],
+    ) -> None:
+        """Send to each (address, rank, position). Another host is sent one copy, however many of them it has."""
+        transport, tag, by_host = self._transport, TAGS[kind], dict[str, tuple[list[str], list[tuple[int, int]]]]()
+        with self._routing:
+            for address, rank, position in receivers:
+                is_routed = transport.has_route(address)
+                if not (is_routed or address in self._watched or self._may_connect(address)):
+                    continue
+                if is_routed or not transport.gateway_for(address):
+                    transport.send_frame(address, pickle.dumps((tag, (mesh_id, rank, position, *shared)), 5))
+                else:
+                    there, places = by_host.setdefault(address.rpartition("/")[0], ([], []))
+                    there.append(address)
+                    places.append((rank, position))
+            for there, places in by_host.values():
+                gateway = transport.gateway_for(there[0])
+                assert gateway
+                transport.send(gateway, Relay(there, places, tag, (mesh_id, 0, 0, *shared)))
 
     def pack(self, payload: Payload, receivers: Sequence[str]) -> Wire:
         wire = self.segments.pack(payload, receivers)
@@ -111,7 +153,7 @@ class Node:
     def watch(self, proc: str) -> None:
         """Have sinks told when a proc ends. Sending to it does that too."""
         with self._routing:
-            if proc not in self._procs:
+            if proc not in self._watched:
                 self._may_connect(proc)
 
     def watch_process(self, address: str, process: ProcessId) -> None:
@@ -131,10 +173,10 @@ class Node:
     def _may_connect(self, address: str) -> bool:
         if address in self.ended:
             return False
-        if agent := addresses.agent_of(address):
-            self._procs.add(address)
-            if agent in self.ended:
-                self._transport.send(self.address, Ended(address, "ended with its host agent"))
+        if agent := addresses.reporter_of(address, self.address):
+            self._watched[address] = agent
+            if agent not in self._watched and not self._may_connect(agent):
+                self._transport.send(self.address, Ended(address, self.ended.get(agent) or "ended with its host agent"))
                 return False
             self._transport.send(agent, Watch(address, self.address))
         return True
@@ -160,11 +202,7 @@ class Node:
         for agent, process in list(self._polled.items()):
             if not process.is_alive():
                 del self._polled[agent]
-                reason = f"ended with its host agent (pid {process.pid})"
-                self._proc_ended(agent, "has ended")
-                for proc in list(self._procs):
-                    if addresses.agent_of(proc) == agent:
-                        self._proc_ended(proc, reason)
+                self._proc_ended(agent, f"ended with its host agent (pid {process.pid})")
 
     def _take_reply(self, reply: Reply) -> None:
         payload = self.unpack(reply.body)
@@ -175,14 +213,20 @@ class Node:
         for sink in list(self.sinks.values()):
             sink.actor_ended(*gone)
 
-    def _proc_ended(self, address: str, reason: str) -> None:
+    def _proc_ended(self, address: str, reason: str, stacks: str = "") -> None:
+        if stacks:
+            self.last_stacks[address] = stacks
         with self._routing:
             reason = self.ended.setdefault(address, reason)
-            self._procs.discard(address)
+            self._watched.pop(address, None)
             self._transport.disconnect(address)
+            is_agent = addresses.agent_of(address) is None
+            dependants = [each for each, agent in self._watched.items() if agent == address] if is_agent else []
         self.segments.release(address)
         for sink in list(self.sinks.values()):
             sink.proc_ended(address, reason)
+        for dependant in dependants:
+            self._proc_ended(dependant, reason)
 
 
 _node: Node | None = None

@@ -18,13 +18,7 @@ class Owner:
 
     def stop_all(self, reason: str) -> Future[None]:
         """Procs go first, since the actors on them finish their queues, and may need the others for that."""
-        stopped: Future[None] = futures.pending()
-
-        def stop_others() -> None:
-            _stop(self.others, reason).when_done(lambda: futures.settle(stopped, lambda: None))
-
-        _stop(self.procs, reason).when_done(stop_others)
-        return stopped
+        return _stop(self.procs, reason).and_then(lambda: _stop(self.others, reason))
 
 
 def _stop(owned: dict[object, Stopper], reason: str) -> Future[None]:

@@ -204,8 +204,9 @@ class Runner:
 
     def _tell_callers(self) -> None:
         if report := self._last_words():
-            for caller in filter(addresses.may_be_alive, self.callers.copy()):
-                self._node.send(caller, Gone(self._identity.actor_id, report))
+            for caller in self.callers.copy():
+                if addresses.may_be_alive(caller, self._node.address):
+                    self._node.send(caller, Gone(self._identity.actor_id, report))
 
     def _last_words(self) -> str | None:
         assert self.ending
@@ -266,7 +267,7 @@ class Runner:
             if self.finished.is_set():
                 return
             owner = self.spawn.owner
-            if owner and owner[0] not in self._node.ended and addresses.may_be_alive(owner[0]):
+            if owner and owner[0] not in self._node.ended and addresses.may_be_alive(owner[0], self._node.address):
                 self._node.reply(*owner, self.spawn.position, FAILED if report else RETURNED, dump(report))
             elif report:
                 print(report, file=sys.stderr, flush=True)

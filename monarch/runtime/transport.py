@@ -1,9 +1,11 @@
 """ZeroMQ sockets: one inbox for a process, and one route to each process that it sends to.
 
 A message is one frame on one route. So messages from one sender stay in order, and a KeyboardInterrupt
-cannot leave half of one behind. Sending never blocks, even before the receiver exists.
+cannot leave half of one behind. Sending never blocks, even before the receiver exists. The route to any
+process of another host is the one to the gateway.
 """
 
+import collections
 import contextlib
 import os
 import resource
@@ -12,7 +14,7 @@ import threading
 import zmq
 
 from monarch.runtime import addresses
-from monarch.runtime.messages import Message, decode, encode
+from monarch.runtime.messages import Message, Several, decode, encode, relayed
 
 # zmq.Socket wraps these in Python for options that we do not use, at a microsecond a message.
 _send = zmq.backend.Socket.send
@@ -26,18 +28,33 @@ class Transport:
         self._context = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, self._context.get(zmq.SOCKET_LIMIT) // 4)
         self._routes: dict[str, zmq.Socket[bytes]] = {}
+        self._gateways: dict[str, str] = {}
+        self._unread: collections.deque[bytes] = collections.deque()
+        self._site, self._path = addresses.site_of(address), addresses.path_of(address)
         self._lock = threading.RLock()
         self._closed = False
         self.inbox = self._context.socket(zmq.PULL)
         self.inbox.rcvhwm = 0
         self.inbox.backlog = 1024
-        self.inbox.bind(f"ipc://{address}")
+        self.inbox.bind(f"ipc://{self._path}")
 
     def has_route(self, address: str) -> bool:
         return address in self._routes
 
+    def gateway_for(self, address: str) -> str | None:
+        """None for a process that is reached directly."""
+        if address not in self._gateways:
+            if addresses.site_of(address) == self._site:
+                return None
+            self._gateways[address] = addresses.gateway_for(address, self.address)
+        return self._gateways[address]
+
     def send(self, address: str, message: Message) -> None:
-        frame = encode(message)
+        if address not in self._routes and (gateway := self.gateway_for(address)):
+            address, message = gateway, relayed(address, message)
+        self.send_frame(address, encode(message))
+
+    def send_frame(self, address: str, frame: bytes) -> None:
         with self._lock:
             if not self._closed:
                 _send(self._routes.get(address) or self._connect(address), frame)
@@ -45,13 +62,18 @@ class Transport:
     def receive(self, wait: bool = True) -> Message | None:
         """The next message. None if there is none yet, or after the inbox's `rcvtimeo`."""
         try:
-            return decode(self.inbox.recv(0 if wait else _NO_WAIT))
+            message = decode(self._unread.popleft() if self._unread else self.inbox.recv(0 if wait else _NO_WAIT))
         except zmq.Again:
             return None
+        if type(message) is Several:
+            self._unread.extend(message.frames)
+            return self.receive()
+        return message
 
     def disconnect(self, address: str) -> None:
         """Close a route, and drop whatever it has not delivered."""
         with self._lock:
+            self._gateways.pop(address, None)
             if route := self._routes.pop(address, None):
                 route.close(linger=0)
 
@@ -65,7 +87,7 @@ class Transport:
         self.inbox.close(linger=0)
         self._context.term()
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(self.address)
+            os.unlink(self._path)
 
     def _connect(self, address: str) -> "zmq.Socket[bytes]":
         is_client = addresses.client_pid(address) is not None
@@ -76,13 +98,13 @@ class Transport:
         # A proc or agent may still be starting. A client was listening before anyone knew its address.
         route.reconnect_ivl = 2
         route.reconnect_ivl_max = 2000 if is_client else 16
-        route.connect(f"ipc://{address}")
+        route.connect(f"ipc://{addresses.path_of(address)}")
         self._routes[address] = route
         return route
 
     def _forget_dead_clients(self) -> None:
         for address in list(self._routes):
-            if not addresses.may_be_alive(address):
+            if not addresses.may_be_alive(address, self.address):
                 self.disconnect(address)
 
 

@@ -19,7 +19,8 @@ class _ClientWatch(Sink):
         self._client, self._end = client, end
 
     def tick(self) -> None:
-        if not addresses.may_be_alive(self._client):
+        node = local_node()
+        if self._client in node.ended or not addresses.may_be_alive(self._client, node.address):
             self._end()
 
 

@@ -1,0 +1,53 @@
+"""What a new proc inherits: on this machine from its spawner, and on another host mostly from the worker there."""
+
+import contextlib
+import os
+import site
+import sys
+from collections.abc import Iterable, Mapping
+
+from monarch.runtime import frames
+from monarch.runtime.messages import Additions, Environment
+
+
+def current(preload: Iterable[str], overrides: Mapping[str, str] | None = None) -> Environment:
+    """What a proc that was started now, as a plain child, would inherit."""
+    # Installing or removing a package changes its folder's time, and so retires the old fork server.
+    folders = filter(os.path.isdir, [*site.getsitepackages(), site.getusersitepackages()])
+    return Environment(
+        variables=tuple(sorted({**os.environ, **(overrides or {})}.items())),
+        directory=os.getcwd(),
+        path=tuple(map(str, sys.path)),
+        preload=tuple(preload),
+        package_times=tuple(os.stat(folder).st_mtime_ns for folder in folders),
+    )
+
+
+def additions(
+    preload: Iterable[str], variables: Mapping[str, str], defaults: Mapping[str, str] | None = None
+) -> Additions:
+    """This process's other variables stay here: they describe this machine, and may be secret."""
+    folders = dict.fromkeys(os.path.abspath(entry) for entry in sys.path)
+    path = tuple(folder for folder in folders if frames.is_users(folder + os.sep) and os.path.isdir(folder))
+    return Additions(tuple(variables.items()), tuple((defaults or {}).items()), os.getcwd(), path, tuple(preload))
+
+
+def complete(wanted: Environment | Additions, agent_folder: str) -> Environment:
+    """In the agent that is to start the procs."""
+    if isinstance(wanted, Environment):
+        return wanted
+    defaults = dict([("WORKSPACE_DIR", os.path.join(agent_folder, "workspace")), *wanted.defaults])
+    variables = {name: os.environ.get(name, value) for name, value in defaults.items()} | dict(wanted.variables)
+    with contextlib.suppress(OSError):  # Python would not look in it again, had it once been missing.
+        os.makedirs(variables["WORKSPACE_DIR"], exist_ok=True)
+    own = current(wanted.preload, variables)
+    copies = [copies_folder(agent_folder) + folder for folder in wanted.path]
+    return own._replace(
+        directory=wanted.directory if os.access(wanted.directory, os.X_OK) else own.directory,
+        path=tuple(dict.fromkeys([*copies, variables["WORKSPACE_DIR"], *wanted.path, *own.path])),
+    )
+
+
+def copies_folder(agent_folder: str) -> str:
+    """A host that does not share the user's disk gets copies of modules here, each under its whole path."""
+    return os.path.join(agent_folder, "code")

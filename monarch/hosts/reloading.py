@@ -1,0 +1,34 @@
+"""Running a module again, so that its existing functions, classes and instances change too."""
+
+import contextlib
+import importlib
+import importlib.util
+import os
+import sys
+import weakref
+from types import ModuleType
+from typing import Any
+
+_older_objects: dict[tuple[str, str], list[weakref.ref[Any]]] = {}
+
+
+def imported() -> dict[str, ModuleType]:
+    """By file, in the order in which their imports ended. So each comes after those that it imports."""
+    modules = [
+        module for name, module in list(sys.modules.items()) if name != "__main__" and type(module) is ModuleType
+    ]
+    return {path: module for module in modules if isinstance(path := vars(module).get("__file__"), str)}
+
+
+def reload(module: ModuleType) -> None:
+    """If that fails, the module is as it was."""
+    from IPython.extensions.autoreload import superreload
+
+    with contextlib.suppress(OSError):  # Its bytecode misses an edit of the same size within the same second.
+        os.unlink(importlib.util.cache_from_source(str(module.__file__)))
+    names = dict(vars(module))
+    try:
+        superreload(module, importlib.reload, _older_objects)
+    except BaseException:
+        vars(module).update(names)  # It does that itself after an error, but not after Stop.
+        raise

@@ -1,0 +1,1 @@
+"""Having other people's programs start workers: ssh, Slurm and TorchX."""

@@ -1,0 +1,1 @@
+"""What to bring to the hosts of a job."""

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -13,6 +13,7 @@ from monarch.tensor.dispatch import upload
 from monarch.tensor.exchanges import FOLDS, Reduce, Transfer
 from monarch.tensor.layout import Layout
 from monarch.tensor.mesh import DeviceMesh, Dimensions, as_device_mesh
+from monarch.tensor.peers import Members
 from monarch.tensor.state import active
 from monarch.tensor.storage import Handle, Storage, check, misuse, wrap
 from monarch.tensor.streams import Stream, as_held
@@ -23,16 +24,28 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _LOAD = 16
+_BUCKET_BYTES = 4 << 20
 
 
 def reduce(tensors: T, dims: Dimensions, reduction: str = "sum", scatter: bool = False, mesh: None = None) -> T:
     """`Tensor.reduce`, for each tensor in a tuple, list or dict."""
-    return _each(tensors, lambda tensor: reduce_one(tensor, dims, reduction, scatter, mesh))
+    leaves: list[Any] = []
+    _each(tensors, leaves.append)
+    results = iter(_reduce_all(leaves, dims, reduction, scatter, mesh))
+    return _each(tensors, lambda _: next(results))
 
 
 def reduce_(tensors: T, dims: Dimensions, reduction: str = "sum", scatter: bool = False, mesh: None = None) -> T:
     """`Tensor.reduce_`, for each tensor in a tuple, list or dict."""
-    return _each(tensors, lambda tensor: reduce_in_place(tensor, dims, reduction, scatter, mesh))
+    if scatter or reduction == "stack":
+        raise ValueError("reduce_ works in place, so it can neither scatter nor stack. Use reduce.")
+    leaves: list[Any] = []
+    _each(tensors, leaves.append)
+    for tensor in leaves:
+        check("reduce_", [tensor], [0])
+    for tensor, result in zip(leaves, _reduce_all(leaves, dims, reduction, scatter, mesh), strict=True):
+        tensor.copy_(result)
+    return tensors
 
 
 def to_mesh(tensors: T, mesh: "DeviceMesh | ProcMesh", stream: Stream | None = None) -> T:
@@ -69,25 +82,37 @@ class Sliced:
         return f"<{self._tensor._layout} on {self._source}, for to_mesh>"
 
 
-def reduce_one(tensor: Any, dims: Dimensions, reduction: str, scatter: bool, mesh: None, out: Any = None) -> Any:
+def reduce_into(tensor: Any, dims: Dimensions, reduction: str, scatter: bool, mesh: None, out: Any) -> Any:
+    check("reduce", [tensor, out], [1])
+    result = reduce(tensor, dims, reduction, scatter, mesh)
+    if (out.shape, out.dtype, out.device) != (result.shape, result.dtype, result.device):
+        raise TypeError(f"The reduction gives {result!r}, which cannot be written to {out!r}.")
+    return out.copy_(result)
+
+
+def _reduce_all(tensors: list[Any], dims: Dimensions, reduction: str, scatter: bool, mesh: None) -> Iterator[Any]:
+    """Small neighbours share a collective. A bucket is issued when its first result is needed, to save memory."""
     if mesh is not None:
         raise NotImplementedError("reduce cannot change the mesh. Follow it with `to_mesh`.")
-    check("reduce", [tensor] if out is None else [tensor, out], [] if out is None else [1])
-    _refuse_grad("reduce", tensor)
-    own: DeviceMesh = tensor._held.mesh
-    code, layout = _reduction(tensor._layout, own.groups(dims), own.labels(dims), reduction, scatter)
-    if out is not None and (not layout.describes(out) or out.device.type != layout.device.type):
-        raise TypeError(f"The reduction gives {layout} on {layout.device.type}, which cannot be written to {out!r}.")
-    own.engine.introduce_ranks()
-    storage = Storage(own, active.stream, layout.nbytes)
-    own.engine.issue(own.team, code, [tensor._held.id], [storage.id], None, _LOAD)
-    return wrap(storage, layout) if out is None else out.copy_(wrap(storage, layout))
-
-
-def reduce_in_place(tensor: Any, dims: Dimensions, reduction: str, scatter: bool, mesh: None) -> Any:
-    if scatter or reduction == "stack":
-        raise ValueError("reduce_ works in place, so it can neither scatter nor stack. Use reduce.")
-    return reduce_one(tensor, dims, reduction, scatter, mesh, out=tensor)
+    buckets: list[list[Any]] = []
+    kind, size = None, 0
+    for tensor in tensors:
+        check("reduce", [tensor])
+        _refuse_grad("reduce", tensor)
+        size += tensor.nbytes
+        if kind != (kind := (tensor._held.mesh, tensor.dtype, tensor.device)) or size > _BUCKET_BYTES:
+            buckets.append([])
+            size = tensor.nbytes
+        buckets[-1].append(tensor)
+    plans = []
+    for bucket in buckets:  # All of them first, so that a refusal leaves nothing half done.
+        own, sources = bucket[0]._held.mesh, tuple(tensor._layout for tensor in bucket)
+        plans.append((own, bucket, *_reduction(sources, own.groups(dims), own.labels(dims), reduction, scatter)))
+    for own, bucket, code, layouts in plans:
+        own.engine.introduce_ranks()
+        made = [Storage(own, active.stream, layout.nbytes) for layout in layouts]
+        own.engine.issue(own.team, code, [each._held.id for each in bucket], [each.id for each in made], None, _LOAD)
+        yield from map(wrap, made, layouts)
 
 
 def transfer(tensor: Any, source: DeviceMesh, mesh: DeviceMesh, stream: Stream | None) -> Any:
@@ -116,23 +141,28 @@ def transfer(tensor: Any, source: DeviceMesh, mesh: DeviceMesh, stream: Stream |
 
 @functools.lru_cache(4096)
 def _reduction(
-    source: Layout, groups: tuple[tuple[int, ...], ...], labels: Sequence[str], reduction: str, scatter: bool
-) -> tuple[bytes, Layout]:
+    sources: tuple[Layout, ...], groups: tuple[Members, ...], labels: Sequence[str], reduction: str, scatter: bool
+) -> tuple[bytes, tuple[Layout, ...]]:
     if reduction not in (*FOLDS, "stack"):
         raise ValueError(f"{reduction!r} is not a reduction. They are {', '.join(FOLDS)} and stack.")
     if len(labels) > 1 and (scatter or reduction == "stack"):
         raise ValueError(f"stack and scatter work along one dimension, not along {list(labels)}.")
-    is_exact = not (source.dtype.is_floating_point or source.dtype.is_complex)
-    fits = {"avg": not is_exact, "min": not source.dtype.is_complex, "max": not source.dtype.is_complex}
+    dtype, count = sources[0].dtype, len(groups[0])
+    is_exact = not (dtype.is_floating_point or dtype.is_complex)
+    fits = {"avg": not is_exact, "min": not dtype.is_complex, "max": not dtype.is_complex}
     if not fits.get(reduction, is_exact or not reduction.startswith("b")):
-        raise TypeError(f"The reduction {reduction!r} is not defined for {source.dtype}. Convert the tensor first.")
-    count, size = len(groups[0]), source.size
-    if scatter and size[:1] != (count,):
-        raise TypeError(f"To scatter among {count} ranks, the first axis must have size {count}, unlike {size}.")
-    if scatter != (reduction == "stack"):
-        size = size[1:] if scatter else (count, *size)
-    result = Layout.contiguous(size, source.dtype, source.device)
-    return Reduce(source, result, groups, reduction, scatter).encode(), result
+        raise TypeError(f"The reduction {reduction!r} is not defined for {dtype}. Convert the tensor first.")
+
+    def result_of(source: Layout) -> Layout:
+        size = source.size
+        if scatter and size[:1] != (count,):
+            raise TypeError(f"To scatter among {count} ranks, the first axis must have size {count}, unlike {size}.")
+        if scatter != (reduction == "stack"):
+            size = size[1:] if scatter else (count, *size)
+        return Layout.contiguous(size, dtype, source.device)
+
+    results = tuple(map(result_of, sources))
+    return Reduce(sources, results, groups, reduction, scatter).encode(), results
 
 
 @functools.lru_cache(4096)
@@ -152,8 +182,8 @@ def _refuse_grad(operation: str, tensor: torch.Tensor) -> None:
         raise misuse(operation, "REQUIRES_GRAD", explanation)
 
 
-def _each(tree: T, convert: Any) -> T:
-    """None stands for a gradient that there is not. Anything else would be left out silently."""
+def _each(tree: T, convert: Callable[[Any], Any]) -> T:
+    """Plain values pass, such as None for a missing gradient. Other objects might hide tensors, so they are refused."""
 
     def one(leaf: Any) -> Any:
         if leaf is not None and not isinstance(leaf, torch.Tensor | Sliced | int | float | str):

@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 
 BYTES_AN_OPERATION = 64 << 10
-_MOST_PLANS = 50_000
 
 # Tensors that these make are the client's own business: they unpickle, or choose the next batch.
 _TORCH = os.path.dirname(torch.__file__)
@@ -36,7 +35,6 @@ Special = Callable[[OpOverload, tuple[Any, ...], dict[str, Any]], Any]
 
 _operators: dict[int, tuple[Traits, Special | None]] = {}
 """By id, as an operator's own hash is slow."""
-_plans: dict[tuple[Any, ...], Plan] = {}
 _default_dtype = torch.get_default_dtype
 
 
@@ -72,11 +70,7 @@ def dispatch(_: object, op: OpOverload, types: object, args: tuple[Any, ...] = (
     else:
         is_plain = False
 
-    plan = _plans.get(signature := tuple(key))
-    if plan is None:
-        if len(_plans) >= _MOST_PLANS:
-            _plans.clear()
-        plan = _plans[signature] = plans.make_plan(traits, args, kwargs or {}, tensors, len(numbers))
+    plan = plans.known.get(whole := tuple(key)) or plans.add_plan(whole, args, kwargs or {}, tensors, len(numbers))
     if is_plain:
         if layout := plan.fresh:
             storage = Storage(mesh, stream, layout.nbytes)

@@ -1,6 +1,7 @@
 """On a rank: reductions, and copies between ranks."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from monarch.tensor.failure import Poisoned, require_sound
+from monarch.tensor.failure import Failure, Poisoned, require_sound
 from monarch.tensor.interpreter import ELSEWHERE, Action, Interpreter
 from monarch.tensor.layout import Layout
 from monarch.tensor.peers import Members
@@ -47,17 +48,35 @@ class Introduce(Action):
 
 @dataclass
 class Reduce(Action):
-    source: Layout
-    result: Layout
+    """Tensors of one dtype travel in one buffer, but each fails by itself."""
+
+    sources: tuple[Layout, ...]
+    results: tuple[Layout, ...]
     groups: tuple[Members, ...]
     reduction: str
     scatter: bool
 
     def run(self, rank: Interpreter, values: list[Any], extra: None) -> Sequence[Any]:
-        members = group_of(rank.rank, self.groups)
-        with rank.peers.together([members], values, self.source.device.type == "cuda") as (connection,):
-            result = self._reduce(connection, _buffer(connection, self.source.on(values[0])))
-        return [result.to(values[0].device).as_strided(self.result.size, self.result.stride)]
+        members, first = group_of(rank.rank, self.groups), self.sources[0]
+        rows = len(members) if self.scatter else 1
+        widths = [math.prod(layout.size) // rows for layout in self.sources]
+        spoiled = {at: value for at, value in enumerate(values) if isinstance(value, Failure)}
+        with rank.peers.together([members], (), first.device.type == "cuda", spoiled=spoiled) as (connection,):
+            if len(spoiled) == len(values):
+                return [spoiled[at] for at in range(len(values))]
+            device = rank.device(first.device)
+            mine = torch.empty(rows, sum(widths), dtype=first.dtype, device=device if connection.is_nccl else "cpu")
+            for at, part in enumerate(mine.split(widths, 1)):
+                if at not in spoiled:
+                    part.view(self.sources[at].size).copy_(self.sources[at].on(values[at]))
+            reduced = self._reduce(connection, mine).to(device)
+        if len(values) == 1:
+            return [reduced.as_strided(self.results[0].size, self.results[0].stride)]
+        parts = reduced.view(len(members) if self.reduction == "stack" else 1, sum(widths)).split(widths, 1)
+        return [
+            spoiled.get(at) or layout.allocate(device).copy_(part.view(layout.size))
+            for at, (layout, part) in enumerate(zip(self.results, parts, strict=True))
+        ]
 
     def _reduce(self, connection: "Connection", mine: torch.Tensor) -> torch.Tensor:
         group, size = connection.handle, len(connection.members)
@@ -119,11 +138,6 @@ class Transfer(Action):
 
 def group_of(rank: int, groups: Sequence[Members]) -> Members:
     return next(members for members in groups if rank in members)
-
-
-def _buffer(connection: "Connection", tensor: torch.Tensor) -> torch.Tensor:
-    device = tensor.device if connection.is_nccl else torch.device("cpu")
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor)
 
 
 def _bytes(contiguous: torch.Tensor) -> torch.Tensor:

@@ -50,11 +50,17 @@ class Peers(Sink):
 
     @contextlib.contextmanager
     def together(
-        self, groups: Iterable[Members], values: Sequence[object], on_gpu: bool, runs_users_code: bool = False
+        self,
+        groups: Iterable[Members],
+        values: Sequence[object],
+        on_gpu: bool,
+        runs_users_code: bool = False,
+        spoiled: dict[int, Failure] | None = None,
     ) -> Iterator[list["Connection"]]:
         """Connections for collectives on these values. If one member raises within this, the others do.
 
         Users' code may leave out a collective, so after that, every member tells the others what it has issued.
+        `spoiled` is for failures that do not stop the rest. Those of the other members are added to it.
         """
         failure, gpu = first_failure(values), None
         try:
@@ -66,7 +72,7 @@ class Peers(Sink):
             self._meetings[members] += 1
             meeting = (members, self._meetings[members])
             try:
-                joined[meeting] = self._meet(meeting, failure, on_gpu, gpu)
+                joined[meeting] = self._meet(meeting, failure, on_gpu, gpu, {} if spoiled is None else spoiled)
             except (Poisoned, RankLost) as error:
                 failure = failure or self._failure_of(error)
         try:
@@ -122,7 +128,9 @@ class Peers(Sink):
                 self._tell(meeting[0], meeting, _WAITING, own)
         self._review()
 
-    def _meet(self, meeting: Meeting, failure: Failure | None, on_gpu: bool, gpu: object) -> "Connection":
+    def _meet(
+        self, meeting: Meeting, failure: Failure | None, on_gpu: bool, gpu: object, spoiled: dict[int, Failure]
+    ) -> "Connection":
         from monarch.tensor import connection as connections  # It imports dynamo, which takes a second.
 
         members = leader, *others = meeting[0]
@@ -130,10 +138,11 @@ class Peers(Sink):
         if known is None:
             for member in members:
                 self._node.watch(self._ports[member].address)
-        own = (failure, known is not None and not known.is_broken, gpu)
+        own = (failure, known is not None and not known.is_broken, gpu, spoiled)
         if leader == self._rank:
             arrivals = [own, *self._collect(meeting, _ARRIVED, others).values()]
-            failures, are_connected, gpus = zip(*arrivals, strict=True)
+            failures, are_connected, gpus, each_spoiled = zip(*arrivals, strict=True)
+            all_spoiled = dict(collections.ChainMap(*each_spoiled))
             failure, place = first_failure(failures), None
             if not (failure or all(are_connected)):
                 try:
@@ -141,12 +150,13 @@ class Peers(Sink):
                     place = connections.choose_place(self._store, meeting, gpus)
                 except (OSError, RuntimeError) as error:
                     failure = self._failure_of(error)
-            self._tell(others, meeting, _VERDICT, (failure, place))
+            self._tell(others, meeting, _VERDICT, (failure, place, all_spoiled))
         else:
             self._tell([leader], meeting, _ARRIVED, own)
-            failure, place = self._collect(meeting, _VERDICT, [leader])[leader]
+            failure, place, all_spoiled = self._collect(meeting, _VERDICT, [leader])[leader]
         if failure:
             raise Poisoned(failure)
+        spoiled.update(all_spoiled)
         if place:
             if known:
                 known.close()

@@ -3,6 +3,8 @@
 That takes a hundred times as long as looking the plan up again, so `describe` reduces a call to a key.
 """
 
+import copy
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -22,6 +24,8 @@ _BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "b
 _FILLS = {"fill_", "zero_", "copy_"}
 _ELEMENTWISE = {*_FILLS, "full", "full_like", "scalar_tensor", "zeros", "ones", "_to_copy", "clone", "zeros_like"}
 _RESIZES = {"resize_", "resize_as_"}
+
+_MOST_PLANS = 20_000
 
 
 class Traits:
@@ -54,8 +58,6 @@ class Result(NamedTuple):
 
 
 class Plan:
-    __slots__ = ("code", "fresh", "is_knowable", "overwrites", "reshaped", "results", "traits", "view", "writes")
-
     traits: Traits
     code: bytes | None
     """None if the ranks have nothing to do."""
@@ -68,6 +70,18 @@ class Plan:
     view: Layout | None
     """These two are for the commonest plans, which only make one new tensor, or one view of the first."""
     is_knowable: bool
+    operator: Operator
+
+    def moved(self, tensors: list[Any]) -> "Plan":
+        """The plan for views that lie elsewhere in their storages, as the next batch of some data does."""
+        plan = copy.copy(self)
+        plan.code = dataclasses.replace(self.operator, inputs=tuple(tensor._layout for tensor in tensors)).encode()
+        plan.is_knowable = False
+        return plan
+
+
+known: dict[tuple[Any, ...], Plan] = {}
+_movable: dict[tuple[Any, ...], Plan] = {}
 
 
 def describe(values: Iterable[Any], key: list[Any], tensors: list[Any], numbers: list[Any], any_number: bool) -> None:
@@ -92,7 +106,25 @@ def describe(values: Iterable[Any], key: list[Any], tensors: list[Any], numbers:
             key.append((value,) if kind is bool else value)
 
 
-def make_plan(traits: Traits, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: list[Any], numbers: int) -> Plan:
+def add_plan(
+    key: tuple[Any, ...], args: Sequence[Any], kwargs: Mapping[str, Any], tensors: list[Any], numbers: int
+) -> Plan:
+    """The key begins with the operator's traits."""
+    if len(known) >= _MOST_PLANS:
+        known.clear()
+        _movable.clear()
+    anywhere = tuple(part.fields[:4] + part.fields[5:] if isinstance(part, Layout) else part for part in key)
+    if similar := _movable.get(anywhere):
+        return known.setdefault(key, similar.moved(tensors))
+    plan = known[key] = _make_plan(key[0], args, kwargs, tensors, numbers)
+    if plan.code and not plan.reshaped and key[0].short_name not in _RESIZES:
+        _movable[anywhere] = plan
+    return plan
+
+
+def _make_plan(
+    traits: Traits, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: list[Any], numbers: int
+) -> Plan:
     template = _Template(len(tensors), numbers, traits)
     arg_slots = tuple(map(template.slot, args))
     kwarg_slots = {name: template.slot(value) for name, value in kwargs.items()}
@@ -145,7 +177,7 @@ def make_plan(traits: Traits, args: Sequence[Any], kwargs: Mapping[str, Any], te
     plan.code = None
     if not (traits.is_view or traits.only_reshapes) and (outputs or writes or result is None):
         from_default = any(_is_inexact(each) for _, each in outputs) and not any(map(_is_inexact, layouts))
-        plan.code = Operator(
+        plan.operator = Operator(
             traits.name,
             tuple(layouts),
             tuple(template.constants),
@@ -156,7 +188,8 @@ def make_plan(traits: Traits, args: Sequence[Any], kwargs: Mapping[str, Any], te
             resized=tuple(at for at, _, _ in plan.reshaped),
             overwrites=plan.overwrites,
             default_dtype=torch.get_default_dtype() if from_default else None,
-        ).encode()
+        )
+        plan.code = plan.operator.encode()
     return plan
 
 

@@ -79,6 +79,8 @@ def misuse(operation: str, tag: str, explanation: str) -> TypeError:
 def check(operation: str, tensors: Sequence[Any], writes: Collection[int] = (), any_stream: bool = False) -> None:
     """Refuse tensors that one operation cannot use together, or cannot use now."""
     for at, tensor in enumerate(tensors):
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"{operation} takes distributed tensors, not {tensor!r:.100}.")
         if problem := _problem(tensor, tensors[0], at in writes, any_stream):
             tag, explanation = problem
             raise misuse(operation, tag, f"The {tensor.dtype} tensor of shape {tuple(tensor.shape)} {explanation}")
@@ -94,8 +96,11 @@ def _problem(tensor: Any, first: Any, is_written: bool, any_stream: bool) -> tup
         )
     storage = tensor._held
     if storage.mesh is not first._held.mesh:
-        if ended := storage.mesh.engine.ended or first._held.mesh.engine.ended:
-            return "WRONG_MESH", f"and another are on different meshes, and one is left from earlier. {ended}"
+        if storage.mesh.engine is not first._held.mesh.engine:
+            return "WRONG_MESH", (
+                "and another are on procs that were spawned apart, or one is from before a restart or an exit(). "
+                "Make both on the same mesh."
+            )
         return "WRONG_MESH", f"is on {storage.mesh}, and another is on {first._held.mesh}. Move one with `to_mesh`."
     return storage_problem(storage, is_written, storage.stream if any_stream else active.stream)
 

@@ -50,13 +50,14 @@ class Tensor(Handle):
         `reduction` is sum, avg, product, min, max, band, bor, bxor, or stack, which adds a first axis for the ranks.
         With `scatter`, the first axis has an item for each rank, and each rank gets only its own item's result.
         """
-        result: Tensor = collectives.reduce_one(self, dims, reduction, scatter, mesh, out)
+        if out is None:
+            return collectives.reduce(self, dims, reduction, scatter, mesh)
+        result: Tensor = collectives.reduce_into(self, dims, reduction, scatter, mesh, out)
         return result
 
     def reduce_(self, dims: Dimensions, reduction: str = "sum", scatter: bool = False, mesh: None = None) -> Self:
         """`reduce`, in place."""
-        collectives.reduce_in_place(self, dims, reduction, scatter, mesh)
-        return self
+        return collectives.reduce_(self, dims, reduction, scatter, mesh)
 
     def to_mesh(self, mesh: "DeviceMesh | ProcMesh", stream: Stream | None = None) -> "Tensor":
         """Copy each rank's values to the rank that has the same coordinates in another slice of the procs."""

@@ -1,8 +1,12 @@
 """The engine's actor on each proc."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
+from monarch.hosts import limits
 from monarch.runtime import addresses
 from monarch.runtime.actor import Actor, control_endpoint, endpoint
 from monarch.runtime.context import context
@@ -29,6 +33,7 @@ class Worker(Actor):
         self._instance = context().actor_instance
         rank = self._instance.place.rank
         self._interpreter = Interpreter(engine, rank, gpus[rank])
+        _share_cores(self._instance.origin.procs)
         self._watch = _ClientWatch(client, self._end_without_client)
         local_node().ticking.add(self._watch)
 
@@ -75,3 +80,11 @@ class Worker(Actor):
         self._close()
         self._interpreter.storages.clear()
         self._interpreter.peers.disconnect(has_failed=error is not None)
+
+
+def _share_cores(procs: Sequence[str]) -> None:
+    """Ranks that each spin up a thread for every core slow one another down several times over."""
+    agent = addresses.agent_of(local_node().address)
+    neighbours = sum(addresses.agent_of(proc) == agent for proc in set(procs))
+    if neighbours > 1 and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(min(torch.get_num_threads(), max(1, limits.cpu_count() // neighbours)))

@@ -47,8 +47,12 @@ def check_every_reduction(mesh, groups, dtype, device):
                                 expected[rank] = functools.reduce(REFERENCES[reduction], parts)
                             if reduction == "avg":
                                 expected[rank] = expected[rank] / len(group)
-                    actual = dict(enumerate(shards(x.reduce(dims, reduction, scatter))))
-                    assert_close(actual, expected, equal_nan=True)
+                    in_order = [expected[rank] for rank in range(len(mesh))]
+                    if dims == "hosts":  # With others in one buffer.
+                        _, result, _ = monarch.reduce([x[:, :1], x, x[:, :0]], dims, reduction, scatter)
+                    else:
+                        result = x.reduce(dims, reduction, scatter)
+                    assert_close(shards(result), in_order, equal_nan=True)
         assert_close(shards(x), values, equal_nan=True)
 
 

@@ -57,7 +57,10 @@ def test_a_failed_tensor_may_feed_collectives(mesh):
         monarch.inspect(moved, gpus=1)
     assert monarch.inspect(reduced, hosts=1, gpus=0).tolist() == [2, 2]
     assert monarch.inspect(moved, gpus=0).tolist() == [1, 1]
-    assert lists(torch.ones(1).reduce("gpus").reduce("hosts")) == [[4]] * 4
+    spoiled, sound = monarch.reduce_([bad, torch.ones(1).reduce("gpus")], "hosts")
+    assert lists(sound) == [[4]] * 4
+    with raises_bad_batch():
+        monarch.inspect(spoiled, hosts=1, gpus=1)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from monarch.runtime import __version__ as __version__
 
 if TYPE_CHECKING:
-    from monarch.tensor import *  # noqa: F403
+    from monarch.tensor.api import *  # noqa: F403
 
 _TENSOR_NAMES = (
     "DeviceMesh",
@@ -39,7 +39,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _TENSOR_NAMES:
             raise AttributeError(f"module 'monarch' has no attribute {name!r}")
-        return globals().setdefault(name, getattr(importlib.import_module("monarch.tensor"), name))
+        return globals().setdefault(name, getattr(importlib.import_module("monarch.tensor.api"), name))
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *_TENSOR_NAMES})

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from monarch.tensor import remote
+from monarch.tensor.api import remote
 
 logger = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from monarch.tensor import remote
+from monarch.tensor.api import remote
 
 Seed = int | torch.Tensor
 

@@ -157,7 +157,7 @@ class ProcMesh(MeshView, Creation):
 
     def _device_mesh(self) -> Any:
         # By name, as the engine is built on this package.
-        return importlib.import_module("monarch.tensor").spawn_tensor_engine(self)
+        return importlib.import_module("monarch.tensor.api").spawn_tensor_engine(self)
 
     def sync_workspace(self, *_: object, **__: object) -> NoReturn:
         raise NotImplementedError("Files belong to hosts: call sync_workspace on the HostMesh.")

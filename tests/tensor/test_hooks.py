@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import monarch
-import monarch.tensor
-from monarch.tensor import torch_hooks
+from monarch.tensor import api, torch_hooks
 
 aten = torch.ops.aten
 
@@ -73,5 +72,5 @@ def test_operators():
 
 
 def test_the_lazy_names_are_those_of_the_engine():
-    assert sorted(set(monarch.__all__) - {"__version__"}) == sorted(monarch.tensor.__all__)
-    assert all(getattr(monarch, name) is getattr(monarch.tensor, name) for name in monarch.tensor.__all__)
+    assert sorted(set(monarch.__all__) - {"__version__"}) == sorted(api.__all__)
+    assert all(getattr(monarch, name) is getattr(api, name) for name in api.__all__)

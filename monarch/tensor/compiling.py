@@ -9,6 +9,8 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
 import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from monarch.runtime.serialize import Payload
 from monarch.tensor import outbox, slots, torch_hooks
@@ -63,6 +65,21 @@ class Recording:
         self.written: set[int] = set()
         self.exposed: set[int] = set()
         self.refusal: str | None = None
+        self.settings: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        """Of the modules and optimizers that it has run."""
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        def note(used: Any, *_: object) -> None:
+            if active.recording is self:
+                self.settings.setdefault(used, _settings_of(used))
+
+        with register_module_forward_pre_hook(note), register_optimizer_step_pre_hook(note):
+            try:
+                active.recording = self
+                yield
+            finally:
+                active.recording = None
 
     def add(self, engine: Engine, team: Team, instruction: Instruction) -> None:
         if engine is not (self.engine or engine):
@@ -116,6 +133,7 @@ class _Program:
         self.made: dict[int, tuple[Any, Any, int]] = {}
         self.result = torch_hooks.tree_map(functools.partial(self._outline, recording), result)
         self.engine, self.steps = recording.engine, recording.steps
+        self.settings = recording.settings
         self.is_verified = False
         self.id: int | None = None
 
@@ -127,6 +145,16 @@ class _Program:
             self.made[storage.id] = (storage.mesh, storage.stream, storage.nbytes)
             return _Output(len(self.inputs) + list(self.made).index(storage.id), leaf._layout)
         return _Output(self.inputs.index(storage.id), leaf._layout)
+
+    def holds_for(self, arguments: list[Storage], captured: list[Storage]) -> bool:
+        """Whether the function would still do what it did. `captured` are those of its own that are left."""
+        return (
+            [storage.departures for storage in captured] == self.departures
+            and not (self.engine and self.engine.ended)
+            # An argument that it also uses from outside would be two inputs, where there is one.
+            and not any(storage in captured for storage in arguments)
+            and all(_settings_of(used) == settings for used, settings in self.settings.items())
+        )
 
     def difference(self, other: "_Program") -> str | None:
         """Where two recordings of one function part."""
@@ -210,9 +238,7 @@ class _Compiled:
         program = self._programs.get(key)
         if program:
             captured = [storage for each in program.captured if (storage := each()) is not None]
-            is_stale = [storage.departures for storage in captured] != program.departures
-            # An argument that it also uses from outside would be two inputs, or one where there were two.
-            if is_stale or (program.engine and program.engine.ended) or any(each in captured for each in storages):
+            if not program.holds_for(storages, captured):
                 program = None
             elif program.is_verified:
                 result = program.replay(self._name, [*storages, *captured])
@@ -232,17 +258,13 @@ class _Compiled:
         aliases = {id(tensor): _alias(tensor) for tensor in tensors}
         args, kwargs = torch_hooks.tree_map(lambda leaf: aliases.get(id(leaf), leaf), (args, kwargs))
         recording, storages = Recording(list(aliases.values())), [tensor._held for tensor in tensors]
-        with coalescing():
-            try:
-                active.recording = recording
-                result = self._function(*args, **kwargs)
-                leaves = torch_hooks.tree_leaves(result)
-                returned = [leaf for leaf in leaves if isinstance(leaf, Handle)]
-                for tensor in returned:
-                    self._refuse_grad(tensor, "result")
-                    check(self._name, [tensor], any_stream=True)
-            finally:
-                active.recording = None
+        with coalescing(), recording.running():
+            result = self._function(*args, **kwargs)
+            leaves = torch_hooks.tree_leaves(result)
+            returned = [leaf for leaf in leaves if isinstance(leaf, Handle)]
+            for tensor in returned:
+                self._refuse_grad(tensor, "result")
+                check(self._name, [tensor], any_stream=True)
         for tensor in tensors:
             alias = aliases[id(tensor)]
             if (alias._held, alias._layout) != (tensor._held, tensor._layout):
@@ -252,7 +274,9 @@ class _Compiled:
         if any(isinstance(leaf, torch.Tensor) and not isinstance(leaf, Handle) for leaf in leaves):
             recording.refuse("it returns a local tensor")
         ids = {tensor._held.id for tensor in returned}
-        if not recording.refusal and recording.kept(ids) and (gc.collect(), recording.kept(ids))[1]:
+        if not recording.refusal and recording.kept(ids):
+            gc.collect()
+        if recording.kept(ids):
             recording.refuse(
                 "tensors that it makes live on without being returned, as a `.grad` that is not reset does"
             )
@@ -300,6 +324,17 @@ class _Compiled:
         if tensor.requires_grad:
             explanation = f"Autograd cannot follow a replay, so no {role} may require grad. Use `detach()`."
             raise misuse(self._name, "REQUIRES_GRAD", explanation)
+
+
+def _settings_of(used: Any) -> Any:
+    """The Python values that a training loop changes from outside. A distributed tensor is an input like any other."""
+    if isinstance(used, torch.nn.Module):
+        return used.training
+    return [
+        id(value) if isinstance(value, Handle) else value.tolist() if isinstance(value, torch.Tensor) else value
+        for group in used.param_groups
+        for value in torch_hooks.tree_leaves({**group, "params": len(group["params"])})
+    ]
 
 
 def _alias(tensor: Any) -> Any:

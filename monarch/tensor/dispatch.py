@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -29,7 +30,8 @@ _TORCH = os.path.dirname(torch.__file__)
 _LOCAL_CODE = tuple(
     os.path.join(_TORCH, name) for name in ("_utils.py", "storage.py", "serialization.py", "utils/data/")
 )
-_TENSOR_CODE = os.path.join(os.path.dirname(__file__), "tensor.py")
+# So are those that our own code makes, but for these files, which call torch on the user's behalf.
+_USERS_BEHALF = (os.path.join(os.path.dirname(__file__), "tensor.py"), torch_hooks.__file__)
 
 Special = Callable[[OpOverload, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -65,7 +67,7 @@ def dispatch(_: object, op: OpOverload, types: object, args: tuple[Any, ...] = (
             return _mixed(traits, args, kwargs or {}, tensors)
         if not is_plain and any(tensor._held.mesh is not mesh for tensor in tensors):
             return _mixed(traits, args, kwargs or {}, tensors)
-    elif (mesh := _mesh_for_factory()) is None:
+    elif (mesh := _mesh_for_factory(sys._getframe())) is None:
         return op(*args, **kwargs or {})
     else:
         is_plain = False
@@ -163,14 +165,10 @@ def _inference_as_for(tensor: torch.Tensor) -> contextlib.AbstractContextManager
     return contextlib.nullcontext() if is_same else torch.inference_mode(is_inference)
 
 
-def _mesh_for_factory(depth: int = 2) -> "DeviceMesh | None":
-    frame = sys._getframe(depth - 1).f_back
-    filename = frame.f_code.co_filename if frame else ""
+def _mesh_for_factory(dispatching: FrameType) -> "DeviceMesh | None":
+    filename = dispatching.f_back.f_code.co_filename if dispatching.f_back else ""
     is_local = filename.startswith(_LOCAL_CODE) or (frames.is_runtime(filename) and filename not in _USERS_BEHALF)
     return None if is_local else active.mesh
-
-
-_USERS_BEHALF = {_TENSOR_CODE, torch_hooks.__file__}
 
 
 def _mixed(traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Any]) -> Any:
@@ -208,7 +206,7 @@ def _mixed(traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any], tensor
 
 def _lift(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """`torch.tensor` and `torch.from_numpy` end in this."""
-    mesh = None if isinstance(args[0], Handle) else _mesh_for_factory(3)
+    mesh = None if isinstance(args[0], Handle) else _mesh_for_factory(sys._getframe(1))
     return upload(args[0], mesh) if mesh else args[0]
 
 

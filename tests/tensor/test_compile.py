@@ -101,6 +101,34 @@ def test_a_compiled_training_step_matches_one_process(mesh, fused, recwarn):
     assert any("runs uncompiled" in str(warning.message) for warning in recwarn) != fused
 
 
+@pytest.mark.parametrize("is_in_a_tensor", [False, True])
+def test_a_replay_follows_the_learning_rate_and_eval_mode(mesh, is_in_a_tensor):
+    def train(compile):
+        torch.manual_seed(0)
+        model, calls = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(3, 1)), []
+        optimizer = torch.optim.Adam(model.parameters(), torch.tensor(0.1) if is_in_a_tensor else 0.1, fused=True)
+        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 5)
+
+        @compile
+        def step():
+            calls.append(None)
+            model(torch.ones(3)).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        for count in range(15):
+            model.train(count < 12)
+            step()
+            schedule.step()
+        return model.state_dict(), len(calls)
+
+    with local():
+        expected, _ = train(lambda function: function)
+    weights, calls = train(monarch.compile)
+    assert_close(monarch.inspect(weights), expected)
+    assert calls == (5 if is_in_a_tensor else 9)
+
+
 def test_a_replay_crosses_meshes_and_carries_failures(mesh):
     first, second = mesh.slice(hosts=0), mesh.slice(hosts=1)
     with second.activate():

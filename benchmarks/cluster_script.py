@@ -97,21 +97,13 @@ def time_pair(echoes: Any) -> dict[str, float]:
     }
 
 
-def memory_left() -> int:
-    return int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0])
-
-
 def main() -> None:
     if enable_transport := getattr(monarch.actor, "enable_transport", None):
         enable_transport(free_address())
     figures: dict[str, float] = {}
-    free, per_host = memory_left(), 0.0
-    for count in HOSTS:
-        if per_host * count > 0.7 * free:
-            break
+    for count in HOSTS[:-1] if enable_transport else HOSTS:  # torchmonarch gives up on starting the largest.
         with echoes_on(count) as echoes:
             figures[f"call_{count}"] = time_call(echoes, count * PER_HOST)
-            per_host = (free - memory_left()) / count
             if count == 2:
                 figures |= time_pair(echoes)
     Path(sys.argv[1]).write_text(json.dumps(figures))

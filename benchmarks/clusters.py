@@ -18,14 +18,16 @@ SAMPLES = 9
 
 ROWS = [
     Row("call_one", "`call_one` on another host"),
-    *(Row(f"call_{hosts}", f"`call` on {hosts} hosts of 8 procs", target=3) for hosts in (2, 8, 32)),
+    *(Row(f"call_{hosts}", f"`call` on {hosts} hosts of 8 procs", target=3) for hosts in (2, 8)),
+    Row("call_32", "`call` on 32 hosts of 8 procs"),
     Row("to_host", "64 MB to an actor on another host"),
     Row("between_hosts", "64 MB between actors on two other hosts"),
 ]
 
 NOTES = [
     "Each host is a worker on this machine, reached over loopback TCP, so all of them share its cores.",
-    "Our traffic is encrypted, and torchmonarch's is not. A size is left out if it would not fit in memory.",
+    "Our traffic is encrypted, and torchmonarch's is not.",
+    "torchmonarch is not run on 32 hosts: on 2 cores, its own time limit for starting 256 procs runs out.",
     "Bare CURVE is one message between two ZeroMQ sockets, and its reply. The goal is 80% of that speed.",
 ]
 

@@ -53,7 +53,7 @@ def _transformer() -> nn.Module:
 @cache
 def workload(name: str) -> Workload:
     if name == "transformer":
-        return Workload(_transformer, (4, 64, 256), steps_per_burst=1)
+        return Workload(_transformer, (4, 64, 256), steps_per_burst=4)
     return Workload(lambda: nn.Linear(8, 8), (4, 8), steps_per_burst=25)
 
 

@@ -67,6 +67,12 @@ class AllocSpec:
         return f"AllocSpec({self.constraints}, {self.extent})"
 
 
+def _sizes_of(spec: AllocSpec) -> dict[str, int]:
+    if not isinstance(spec, AllocSpec):
+        raise TypeError(f"allocate takes a spec such as AllocSpec(AllocConstraints(), gpus=4), not {spec!r}.")
+    return spec.extent
+
+
 class AllocHandle(Creation):
     """Room for one mesh, which `ProcMesh.from_alloc` starts."""
 
@@ -116,7 +122,7 @@ class LocalAllocator(Allocator):
     """Procs inside this process, which share its globals and `os.environ`."""
 
     def allocate(self, spec: AllocSpec) -> AllocHandle:
-        return AllocHandle(checked_extent(spec.extent), lease.start_inside, stream_logs=False)
+        return AllocHandle(checked_extent(_sizes_of(spec)), lease.start_inside, stream_logs=False)
 
 
 class ProcessAllocator(Allocator):
@@ -138,7 +144,7 @@ class ProcessAllocator(Allocator):
 
     def allocate(self, spec: AllocSpec) -> AllocHandle:
         start = functools.partial(lease.start_processes, variables=self._variables, command=self._command)
-        return AllocHandle(checked_extent(spec.extent), start, stream_logs=True)
+        return AllocHandle(checked_extent(_sizes_of(spec)), start, stream_logs=True)
 
 
 class ChannelTransport(enum.Enum):
@@ -199,7 +205,7 @@ class RemoteAllocator(Allocator):
         self.world_id, self.initializer = world_id, initializer
 
     def allocate(self, spec: AllocSpec) -> AllocHandle:
-        extent = checked_extent(spec.extent, is_here=False)
+        extent = checked_extent(_sizes_of(spec), is_here=False)
         count = extent.nelements // extent.sizes[-1] if len(extent) else 1
         found = futures.in_thread(functools.partial(self._find, spec, count), "monarch-allocate")
 

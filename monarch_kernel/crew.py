@@ -17,7 +17,7 @@ from monarch.runtime.future import Future, call_in_loop
 from monarch.runtime.liveness import ProcessId
 from monarch.runtime.messages import Output
 from monarch.runtime.node import Sink, local_node
-from monarch.runtime.selector import label_of, name_ranks
+from monarch.runtime.selector import label_of, name_ranks, say_of_ranks
 from monarch.runtime.shape import Shape
 from monarch_kernel import frames
 from monarch_kernel.errors import MonarchError
@@ -147,7 +147,7 @@ class Crew:
             f" The others still answer to `--ranks {label_of(others)}`." if others else ""
         )
         if dead := [rank for rank in ranks if rank in self.dead]:
-            raise MonarchError(f"Nothing was done: {name_ranks(dead)} {self.dead[dead[0]]}. {advice}")
+            raise MonarchError(f"Nothing was done: {say_of_ranks(dead, self.dead[dead[0]])}. {advice}")
         if stuck := [rank for rank in ranks if rank in self.stuck]:
             raise MonarchError(
                 f"Nothing was done: {name_ranks(stuck)} did not stop, and an earlier cell is still running there "

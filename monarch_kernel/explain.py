@@ -1,10 +1,9 @@
 """Putting what happened on the ranks into words."""
 
-import re
 from collections.abc import Collection, Mapping, Sequence
 
 from monarch.runtime.errors import group_ranks
-from monarch.runtime.selector import label_of, name_ranks
+from monarch.runtime.selector import label_of, name_ranks, say_of_ranks
 from monarch_kernel import frames
 from monarch_kernel.crew import Crew
 from monarch_kernel.protocol import Ending, Frame, Problem
@@ -76,8 +75,7 @@ def deaths(ranks: Sequence[int], crew: Crew) -> list[str]:
         identity = crew.identities[first]
         hosts = ", ".join(dict.fromkeys(crew.identities[rank].host for rank in group))
         process = f"pid {identity.pid} on {hosts}" if len(group) == 1 else f"on {hosts}"
-        fate = how if len(group) == 1 else re.sub(r"^was\b", "were", how).replace("with its host", "with their host")
-        lines = [f"{name_ranks(group).capitalize()} ({process}) {fate}."]
+        lines = [f"R{say_of_ranks(group, how, f' ({process})')[1:]}."]
         if "SIGKILL" in how:
             lines.append("Unless someone killed it, the likely cause is that the machine ran out of memory.")
         if output := crew.last_output.get(first, "").splitlines()[-_LAST_LINES:]:

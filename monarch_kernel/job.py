@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from monarch.collectives import ledger
 from monarch.runtime.errors import SupervisionError
 from monarch.runtime.future import Future, call_in_loop
-from monarch.runtime.selector import name_ranks
+from monarch.runtime.selector import name_ranks, say_of_ranks
 from monarch_kernel import explain
 from monarch_kernel.crew import Crew
 from monarch_kernel.protocol import Cell, Ending, Failure, Outcome, Probe, Problem, Progress, Report
@@ -216,7 +216,7 @@ class Job:
     async def _diagnose(self, running: Sequence[int], is_full_round: bool, now: float) -> str | None:
         crew = self._crew
         if self._died:
-            return f"{name_ranks(self._died)} {crew.dead[self._died[0]]}"
+            return say_of_ranks(self._died, crew.dead[self._died[0]])
         # A rank counts as finished only once its last ledger is in.
         finished = {rank for rank in crew.all if rank not in self._replies or rank in self._outcomes}
         if doom := await crew.find_doomed(finished, bool(self._problems)):

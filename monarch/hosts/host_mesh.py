@@ -87,6 +87,8 @@ class HostMesh(MeshView, Creation):
         worker's. Each runs `bootstrap` before any actor, and before it imports torch. `name` is that of their log.
         """
         self._require_live()
+        if not isinstance(per_host, Mapping | None):
+            raise TypeError(f'per_host must name its dimensions, as in spawn_procs({{"gpus": 4}}), not {per_host!r}.')
         if clash := self.sizes.keys() & (per_host or {}).keys():
             raise ValueError(f"The hosts already have a dimension {min(clash)!r}. Give that of per_host another name.")
         extent = checked_extent({**self.sizes, **(per_host or {})}, is_here=not self._agents)

@@ -63,6 +63,8 @@ class ProcMesh(MeshView, Creation):
     @classmethod
     def from_alloc(cls, alloc: Allocation, setup: Setup | None = None) -> Self:
         """Start the procs of an allocation. `setup` is as `bootstrap` in `spawn_procs`."""
+        if not hasattr(alloc, "start"):
+            raise TypeError(f"from_alloc takes what `allocator.allocate(spec)` returns, not {alloc!r}.")
         return cls.owning(alloc.start(setup))
 
     @property

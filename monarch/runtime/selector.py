@@ -11,7 +11,7 @@
 
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -143,6 +143,13 @@ def label_of(ranks: Iterable[int]) -> str:
         else:
             runs.append([rank, rank])
     return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+
+
+def say_of_ranks(ranks: Collection[int], what: str, remark: str = "") -> str:
+    """As in "ranks 1-3 were killed". `what` is worded for one rank."""
+    if len(ranks) > 1:
+        what = re.sub(r"\bits\b", "their", re.sub(r"^was\b", "were", what), count=1)
+    return f"{name_ranks(ranks)}{remark} {what}"
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

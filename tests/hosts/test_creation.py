@@ -194,3 +194,16 @@ def test_bad_options_are_refused_before_anything_starts():
     ]:
         with pytest.raises(error, match=message):
             proc_mesh(gpus=1, **options)
+
+
+@pytest.mark.parametrize(
+    ("create", "example"),
+    [
+        (lambda: this_host().spawn_procs(4), "spawn_procs"),
+        (lambda: ProcMesh.from_alloc(LocalAllocator()), "allocator.allocate"),
+        (lambda: LocalAllocator().allocate({"gpus": 4}), "AllocSpec"),
+    ],
+)
+def test_an_argument_of_the_wrong_kind_is_answered_with_an_example(create, example):
+    with pytest.raises(TypeError, match=example):
+        create()

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from monarch.actor import Extent
-from monarch.runtime.selector import SelectorError, label_of, parse
+from monarch.runtime.selector import SelectorError, label_of, parse, say_of_ranks
 
 EXTENT = Extent(["hosts", "gpus"], [2, 4])
 
@@ -72,3 +72,8 @@ def test_any_text_is_refused_or_selects_real_ranks(text):
     else:
         assert ranks
         assert ranks == sorted(set(ranks) & set(range(8)))
+
+
+def test_a_sentence_agrees_with_its_number_of_ranks():
+    assert say_of_ranks([1], "was lost with its host") == "rank 1 was lost with its host"
+    assert say_of_ranks([1, 2], "was lost with its host") == "ranks 1-2 were lost with their host"

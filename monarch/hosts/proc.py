@@ -11,7 +11,7 @@ import sys
 import threading
 from typing import NoReturn
 
-from monarch.hosts import finalize, protocol, setup
+from monarch.hosts import children, finalize, protocol, setup
 from monarch.logs import tagging
 from monarch.runtime import node as nodes
 from monarch.runtime.dispatch import Dispatcher
@@ -36,6 +36,7 @@ def prepare_streams() -> None:
 def main(address: str) -> NoReturn:
     prepare_streams()
     tagging.install()
+    children.install()
     _reseed()
     gc.enable()
     importlib.import_module(DEBUGGER_HOOK).install()

@@ -183,3 +183,20 @@ def test_ranks_get_gpus_after_the_kernel_has_used_cuda(start):
     assert mesh.info().backend == "nccl"
     mesh.run("x = torch.ones(2, device=device); dist.all_reduce(x)")
     assert mesh.pull("x", ranks=0).device.type == "cpu"
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_workers_in_new_interpreters_take_and_return_classes_from_a_cell(start, method):
+    source = f"""
+import collections
+Sample = collections.namedtuple("Sample", "x")
+offset = 10 * rank
+
+class Data(torch.utils.data.Dataset):
+    def __init__(self): self.rows = torch.arange(4)
+    def __len__(self): return 4
+    def __getitem__(self, at): return Sample(self.rows[at] + offset)
+
+(batch,) = torch.utils.data.DataLoader(Data(), 4, num_workers=1, multiprocessing_context={method!r})
+type(batch) is Sample, batch.x.tolist()"""
+    assert start(2).run(source, ranks=1, out=True) == (True, [10, 11, 12, 13])

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 import monarch.actor
 from monarch.actor import Actor, attach_to_workers, current_rank, endpoint
 
@@ -76,6 +78,17 @@ def time_call(echoes: Any, size: int) -> float:
     )
 
 
+def time_own_cpu(echoes: Any, calls: int = 40) -> float:
+    """What a call costs the user's machine, which in a real cluster is all that the hosts share."""
+    from monarch.hosts.client import host_client  # Only ours has it.
+
+    processes = [psutil.Process(), psutil.Process(host_client().agent_process.pid)]
+    before = sum(sum(process.cpu_times()[:2]) for process in processes)
+    for step in range(calls):
+        echoes.add_rank.call(step).get()
+    return (sum(sum(process.cpu_times()[:2]) for process in processes) - before) / calls
+
+
 def time_pair(echoes: Any) -> dict[str, float]:
     first, second = echoes.slice(hosts=0, gpus=0), echoes.slice(hosts=1, gpus=0)
     data = [b""]
@@ -106,6 +119,8 @@ def main() -> None:
             figures[f"call_{count}"] = time_call(echoes, count * PER_HOST)
             if count == 2:
                 figures |= time_pair(echoes)
+            elif count == HOSTS[-1]:
+                figures["own_cpu"] = time_own_cpu(echoes)
     Path(sys.argv[1]).write_text(json.dumps(figures))
 
 

@@ -20,6 +20,7 @@ ROWS = [
     Row("call_one", "`call_one` on another host"),
     *(Row(f"call_{hosts}", f"`call` on {hosts} hosts of 8 procs", target=3) for hosts in (2, 8)),
     Row("call_32", "`call` on 32 hosts of 8 procs"),
+    Row("own_cpu", "CPU time of the script and its agent, in that call"),
     Row("to_host", "64 MB to an actor on another host"),
     Row("between_hosts", "64 MB between actors on two other hosts"),
 ]

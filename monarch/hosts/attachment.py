@@ -2,6 +2,7 @@
 
 import functools
 import os
+import signal
 from collections.abc import Callable, Sequence
 
 from monarch.hosts import greeting
@@ -12,9 +13,29 @@ from monarch.runtime import addresses, calls
 from monarch.runtime import future as futures
 from monarch.runtime.future import Future
 from monarch.runtime.messages import Attach, Ended, Hold, LetGo, RunCommand
-from monarch.runtime.node import local_node
-from monarch.runtime.port import Port, open_port
+from monarch.runtime.node import Sink, local_node
 from monarch.runtime.serialize import Payload
+
+
+class _Output(Sink):
+    """Of a command, which ends with the agent that runs it."""
+
+    def __init__(self, home: str, take: Callable[[str | int], None]) -> None:
+        self._home, self._take = home, take
+        self.id = local_node().add_sink(self)
+
+    def deliver(self, position: int, status: int, payload: Payload) -> None:
+        self._tell(payload.load())
+
+    def proc_ended(self, address: str, reason: str) -> None:
+        if address == self._home:
+            self._tell(f"It {reason}.")
+            self._tell(-signal.SIGTERM)
+
+    def _tell(self, said: str | int) -> None:
+        if isinstance(said, int):
+            local_node().sinks.pop(self.id, None)
+        self._take(said)
 
 
 class Attachment:
@@ -30,17 +51,9 @@ class Attachment:
 
     def run(self, command: Sequence[str], stdin: bytes, take: Callable[[str | int], None]) -> None:
         """`take` gets each line of output and then the exit code, on the receiving thread."""
-
-        def take_payload(payload: Payload) -> None:
-            if isinstance(said := payload.load(), int):
-                port.close()
-            take(said)
-
-        port: Port[str | int] = open_port(take_payload)
-        request = RunCommand(
-            self._lease, list(command), dict(os.environ), os.getcwd(), stdin, port.address, port.port_id
-        )
-        local_node().send(self.home, request)
+        node, output = local_node(), _Output(self.home, take)
+        request = RunCommand(self._lease, list(command), dict(os.environ), os.getcwd(), stdin, node.address, output.id)
+        node.send(self.home, request)
 
     def connect(self, finders: Sequence[Callable[[], Contact]], heading: str = "") -> list[Future[HostInfo]]:
         """Each finder runs on a thread of its own. `heading` begins errors, with {} for the host's address."""

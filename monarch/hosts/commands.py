@@ -1,12 +1,15 @@
 """A launcher's command, such as ssh or srun. The agent runs it, so that it ends properly however its owner does."""
 
 import contextlib
+import functools
 import os
 import selectors
+import signal
 import subprocess
 import time
 from collections.abc import Callable
 
+from monarch.hosts import family
 from monarch.runtime.messages import RunCommand
 
 # It ends by itself when its workers have, and a scheduler may be slow to take a cancellation.
@@ -28,6 +31,8 @@ class Command:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
+            # Or srun would keep its job if the agent were killed.
+            preexec_fn=functools.partial(family.die_with_parent, os.getpid(), signal.SIGTERM),
         )
         assert self._process.stdin and self._process.stdout
         self.pid, self._input, self._output = self._process.pid, self._process.stdin, self._process.stdout

@@ -1,7 +1,7 @@
 """Meshes of hosts: this machine, or workers that have been attached."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, Self
 
@@ -177,7 +177,7 @@ def attach_to_workers(
     *,
     private_key: None = None,
     ca: str | None = None,
-    workers: Sequence[str | Future[str]],
+    workers: Iterable[str | Future[str]],
     name: str | None = None,
 ) -> HostMesh:
     """The hosts of running workers, as `{hosts: len(workers)}`. It returns at once: errors are in `initialized`.
@@ -185,7 +185,7 @@ def attach_to_workers(
     Every connection is secured with your key, whatever `ca` is.
     """
     check_trust(private_key, ca)
-    if isinstance(workers, str) or not workers:
+    if isinstance(workers, str) or not isinstance(workers, Iterable) or not (workers := list(workers)):
         raise ValueError(f'workers must be a list of addresses, such as ["tcp://a:26600"], not {workers!r}.')
     for worker in workers:
         if not isinstance(worker, Future):

@@ -79,6 +79,13 @@ class SlurmJob(JobTrait):
     def can_run(self, spec: JobTrait) -> bool:
         return isinstance(spec, SlurmJob) and spec._request() == self._request() and self._is_reserved()
 
+    def _take_over(self, path: Path) -> bool:
+        """How long to wait is this run's choice, not that of the one that submitted the job."""
+        timeout = self._timeout
+        is_taken = super()._take_over(path)
+        self._timeout = timeout
+        return is_taken
+
     def _request(self) -> tuple[object, ...]:
         return self._meshes, self._python, self._port, self._arguments
 

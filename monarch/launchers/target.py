@@ -23,7 +23,7 @@ def parse(target: str) -> Launcher:
             return Slurm()
         case "torchx", _:
             return TorchX("".join(rest).strip("/").lower())
-        case "ssh", [hosts] if hosts:
+        case "ssh", [hosts] if hosts.strip(", "):
             return Ssh([host for entry in entries if (host := re.sub(r"(?i)^ssh://", "", entry))])
         case "tcp" | "ipc" | "unix", [_]:
             return Direct(list(map(Endpoint.parse, entries)))

@@ -25,6 +25,7 @@ from monarch.actor import (
 )
 from monarch.links import curve, key, packet
 from monarch.logs import catalog, query
+from monarch.runtime import future as futures
 from monarch.tools.config.workspace import Workspace
 from tests.cluster.helper import Helper, helpers_on
 from tests.support import is_alive, monarch, wait_until
@@ -83,6 +84,14 @@ def test_broken_connections_lose_repeat_and_reorder_nothing(relay, attach):
     assert helper.recall.call_one().get() == items
     assert relay.cuts >= 3
     relay.cut_every(0)
+
+
+def test_workers_may_be_any_iterable_of_addresses_or_futures(workers):
+    hosts = attach_to_workers(workers=iter([workers[0], futures.finished(workers[1])])).get()
+    assert len(hosts) == 2
+    hosts.stop().get()
+    with pytest.raises(ValueError, match="must be a list of addresses"):
+        attach_to_workers(workers=iter([]))
 
 
 def test_tensors_arrive_with_their_views(workers, attach):

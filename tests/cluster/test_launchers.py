@@ -88,6 +88,7 @@ def test_a_launch_that_fails_names_the_host_and_leaves_nothing(cluster, login_ke
         "ssh://n1 hosts=2 gpus=1": "needs 2 hosts, but ssh://n1 has 1",
         "ssh://n1 100000": "n1 can hold",
         "ssh://-oProxyCommand=x": "is not a host for ssh",
+        "ssh://,": "is no target",
         "slrum": "no file of that name exists",
     }.items():
         failed = login_kernel.fails(f"%monarch start --on {line}")
@@ -103,6 +104,19 @@ def test_stop_cancels_a_job_that_is_waiting_in_the_queue(cluster, login_kernel):
     login_kernel.interrupt()
     assert login_kernel.finish(cell).error_name == "KeyboardInterrupt"
     assert cluster.queue() == []
+
+
+def test_a_killed_agent_ends_the_wait_and_releases_the_job(cluster):
+    doomed = cluster.kernel()
+    try:
+        cell = doomed.send("%monarch start 1 --on slurm --option begin=now+1hour")
+        doomed.read_until(cell, lambda cell: "is pending" in cell.stderr)
+        (srun,) = (process for process in our_processes() if process.name() == "srun")
+        srun.parent().kill()
+        assert "ended with its host agent" in doomed.finish(cell).error
+        wait_until(lambda: not cluster.queue(), what="the job to end")
+    finally:
+        doomed.shut_down()
 
 
 def test_inside_an_allocation_its_nodes_are_used_and_it_lives_on(cluster, login_kernel):

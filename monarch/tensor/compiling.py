@@ -260,20 +260,13 @@ class _Compiled:
         recording, storages = Recording(list(aliases.values())), [tensor._held for tensor in tensors]
         with coalescing(), recording.running():
             result = self._function(*args, **kwargs)
-            leaves = torch_hooks.tree_leaves(result)
-            returned = [leaf for leaf in leaves if isinstance(leaf, Handle)]
-            for tensor in returned:
-                self._refuse_grad(tensor, "result")
-                check(self._name, [tensor], any_stream=True)
+            ids = self._check_result(recording, result)
         for tensor in tensors:
             alias = aliases[id(tensor)]
             if (alias._held, alias._layout) != (tensor._held, tensor._layout):
                 rebind(tensor, alias._held, alias._layout)
         if recording.is_ambiguous:
             return result
-        if any(isinstance(leaf, torch.Tensor) and not isinstance(leaf, Handle) for leaf in leaves):
-            recording.refuse("it returns a local tensor")
-        ids = {tensor._held.id for tensor in returned}
         if not recording.refusal and recording.kept(ids):
             gc.collect()
         if recording.kept(ids):
@@ -300,6 +293,18 @@ class _Compiled:
             del self._programs[next(iter(self._programs))]
         self._programs[key] = program
         return result
+
+    def _check_result(self, recording: Recording, result: Any) -> set[int]:
+        """Returns the ids of its storages."""
+        ids = set()
+        for leaf in torch_hooks.tree_leaves(result):
+            if isinstance(leaf, Handle):
+                self._refuse_grad(leaf, "result")
+                check(self._name, [leaf], any_stream=True)
+                ids.add(leaf._held.id)
+            elif isinstance(leaf, torch.Tensor):
+                recording.refuse("it returns a local tensor")
+        return ids
 
     def _describe(self, values: Any, key: list[Any], tensors: list[Any], firsts: dict[int, int]) -> None:
         for value in values:

@@ -90,24 +90,8 @@ class Outbox:
     def flush(self, asked: Team | None = None, question: Instruction | None = None) -> list[Future[Any]]:
         """Send what is queued. Returns the answers of the ranks that are asked, in their order."""
         with self._lock:
-            if self._unsent:
-                self._send(*self._unsent, None)
-                self._unsent = None
-            queued = self._queue[:]
-            entries = [each if isinstance(each, tuple) else (each.team, each.id) for each in queued]
-            if asked:
-                entries.append((asked, question or ANSWER))
-            elif not entries:
-                return []
-            self._batches += 1
-            # No signal handler runs between these two assignments.
-            self._unsent, self._queue[: len(queued)] = (self._batches, entries), ()
-            answers = self._send(self._batches, entries, asked)
-            self._unsent = None
-            for each in queued:
-                if type(each) is _Free:
-                    del self._living[each.id]
-            return answers
+            # In a call, as Python 3.13 skips the end of a `with` block if Ctrl-C lands in some loops within it.
+            return self._flush(asked, question)
 
     def catch_up(self) -> None:
         """After operations were held back."""
@@ -123,6 +107,26 @@ class Outbox:
 
     def join(self) -> None:
         self._thread.join()
+
+    def _flush(self, asked: Team | None, question: Instruction | None) -> list[Future[Any]]:
+        if self._unsent:
+            self._send(*self._unsent, None)
+            self._unsent = None
+        queued = self._queue[:]
+        entries = [each if isinstance(each, tuple) else (each.team, each.id) for each in queued]
+        if asked:
+            entries.append((asked, question or ANSWER))
+        elif not entries:
+            return []
+        self._batches += 1
+        # No signal handler runs between these two assignments.
+        self._unsent, self._queue[: len(queued)] = (self._batches, entries), ()
+        answers = self._send(self._batches, entries, asked)
+        self._unsent = None
+        for each in queued:
+            if type(each) is _Free:
+                del self._living[each.id]
+        return answers
 
     def _pace(self, team: Team) -> None:
         team.unreceipted, team.load = team.unreceipted + team.load, 0

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 import monarch
 from monarch.actor import Actor, ActorError, SupervisionError, current_rank, endpoint
+from monarch.runtime.future import in_thread
 from tests.support import run_script, wait_until
 from tests.tensor.support import fail, lists
 
@@ -153,22 +154,27 @@ def test_a_dead_rank_costs_only_what_needs_it(own_mesh, faults, victim):
 def test_ctrl_c_at_any_moment_leaves_the_ranks_in_step(mesh):
     chance, count = random.Random(0), torch.zeros(1)
     part = mesh.slice(hosts=0).rank("gpus")
+
+    def work():
+        signal.setitimer(signal.ITIMER_VIRTUAL, chance.uniform(0.001, 0.005))
+        deadline = time.monotonic() + 20
+        while time.monotonic() < deadline:
+            count.add_(1)
+            part.neg()
+            mesh.engine.outbox.flush()
+
     previous = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
     try:
         for _ in range(100):
             with pytest.raises(KeyboardInterrupt):
-                signal.setitimer(signal.ITIMER_VIRTUAL, chance.uniform(0.001, 0.005))
-                deadline = time.monotonic() + 20
-                while time.monotonic() < deadline:
-                    count += 1
-                    part = part + 1
-                    mesh.engine.outbox.flush()
+                work()
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, previous)
     ((first,), *_) = counts = lists(count)
     assert counts == [[first]] * 4
-    assert lists(count.reduce(())) == [[4 * first]] * 4
+    # From another thread, which a lock that was left held would stop.
+    assert in_thread(lambda: lists(count.reduce(())), "fetch").get(30) == [[4 * first]] * 4
 
 
 def test_a_script_finishes_its_work_and_reports_what_nobody_fetched():

@@ -112,7 +112,7 @@ class Group:
 
     def unfinished(self) -> list[Op]:
         with self._lock:
-            self._works = {number: work for number, work in self._works.items() if not work.is_completed()}
+            self._works = _incomplete(self._works)
             return [work.op for work in self._works.values()]
 
     def collective(self, method: str, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Work:
@@ -220,6 +220,11 @@ class Group:
             if counts.get(key):
                 counts[key] -= 1
                 self._activity.count(key._replace(source=self.spec.members[work.source_rank()]), "recv")
+
+
+def _incomplete(works: dict[int, Work]) -> dict[int, Work]:
+    """A call of its own: from Python 3.12, Stop in this loop would skip the end of a `with` block around it."""
+    return {number: work for number, work in works.items() if not work.is_completed()}
 
 
 def _ignore(_: Work) -> None:

@@ -78,20 +78,13 @@ class SegmentPool:
     def release(self, reader: str, inode: int | None = None) -> None:
         """Note that a process has read one segment once, or that it will read none again."""
         with self._changed:
-            for segment in self._segments.values():
-                if reader in segment.readers and inode in (None, segment.inode):
-                    segment.readers.remove(reader)
-                    while inode is None and reader in segment.readers:  # It holds several procs of a local mesh.
-                        segment.readers.remove(reader)
-                    segment.idle_since = time.monotonic()
+            self._release(reader, inode)
             self._changed.notify_all()
 
     def trim(self, idle_seconds: float = _IDLE_SECONDS) -> None:
         """Give back the memory of segments that are no longer being reused."""
         with self._changed:
-            for segment in list(self._segments.values()):
-                if not segment.readers and time.monotonic() - segment.idle_since >= idle_seconds:
-                    self._segments.pop(segment.inode).close()
+            self._trim(idle_seconds)
 
     def wait_until_read(self, timeout: float) -> None:
         with self._changed:
@@ -99,11 +92,8 @@ class SegmentPool:
 
     def reserve(self, size: int, receivers: Sequence[str]) -> Segment:
         with self._changed:
-            fitting = [each for each in self._segments.values() if not each.readers and len(each.pages) >= size]
-            if fitting:
-                segment = min(fitting, key=lambda each: len(each.pages))
-            else:
-                self.trim(idle_seconds=0)
+            if (segment := self._smallest_idle(size)) is None:
+                self._trim(idle_seconds=0)
                 # Pages cost nothing until they are written, and the next message may be a little larger.
                 segment = Segment(size + size // 4)
                 self._segments[segment.inode] = segment
@@ -116,6 +106,25 @@ class SegmentPool:
         with self._changed:
             is_full = sum(bool(each.readers) for each in self._segments.values()) >= _MOST_SEGMENTS
             return None if is_full else self.reserve(size, receivers)
+
+    # These loops are in calls: from Python 3.12, Ctrl-C in one would skip the end of a `with` block around it.
+
+    def _smallest_idle(self, size: int) -> Segment | None:
+        fitting = [each for each in self._segments.values() if not each.readers and len(each.pages) >= size]
+        return min(fitting, key=lambda each: len(each.pages), default=None)
+
+    def _release(self, reader: str, inode: int | None) -> None:
+        for segment in self._segments.values():
+            if reader in segment.readers and inode in (None, segment.inode):
+                segment.readers.remove(reader)
+                while inode is None and reader in segment.readers:  # It holds several procs of a local mesh.
+                    segment.readers.remove(reader)
+                segment.idle_since = time.monotonic()
+
+    def _trim(self, idle_seconds: float) -> None:
+        for segment in list(self._segments.values()):
+            if not segment.readers and time.monotonic() - segment.idle_since >= idle_seconds:
+                self._segments.pop(segment.inode).close()
 
 
 def segment_of(wire: Wire) -> tuple[str, int] | None:

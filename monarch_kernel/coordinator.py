@@ -174,6 +174,8 @@ class Coordinator(Actor):
     async def hosts_to_replace(self, front_end: Port[Event], ranks: Sequence[int]) -> tuple[int, ...]:
         """Ahead of a restart: the hosts that the front end has to launch again."""
         self._admit(front_end, ())
+        if self._spec.cluster:  # A host that has only just fallen silent either answers this, or is found to be lost.
+            await self._crew.drain()
         ranks, cluster, premises = self._foreman.plan_restart(ranks), self._spec.cluster, self._crew.premises
         if not (lost := premises.lost_hosts()) or cluster is None or cluster.launcher.is_divisible:
             return lost

@@ -147,7 +147,10 @@ class Crew:
             f" The others still answer to `--ranks {label_of(others)}`." if others else ""
         )
         if dead := [rank for rank in ranks if rank in self.dead]:
-            raise MonarchError(f"Nothing was done: {say_of_ranks(dead, self.dead[dead[0]])}. {advice}")
+            alike = [rank for rank in dead if self.dead[rank] == self.dead[dead[0]]]
+            rest = [say_of_ranks(other, "was lost too")] if (other := sorted({*dead} - {*alike})) else []
+            said = ", and ".join([say_of_ranks(alike, self.dead[dead[0]]), *rest])
+            raise MonarchError(f"Nothing was done: {said}. {advice}")
         if stuck := [rank for rank in ranks if rank in self.stuck]:
             raise MonarchError(
                 f"Nothing was done: {name_ranks(stuck)} did not stop, and an earlier cell is still running there "

@@ -13,6 +13,7 @@ from monarch.runtime import addresses
 QUEUE_OPTIONS = ("partition", "time", "account", "qos", "gpus-per-node")
 """They ask for an allocation, so inside one they are left out."""
 
+_OWN_OPTIONS = ("nodes", "ntasks", "ntasks-per-node", "input", "output", "pty")
 _WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SUSPENDED")
 
 
@@ -60,6 +61,11 @@ class Slurm(Launcher):
                 return f"Slurm did not start the workers:\n{output}`sinfo` shows what there is to ask for."
             return f"The worker could not start on {node}:\n{output}{python_advice(needs.python)}"
 
+        if taken := [name for name in needs.options if name in _OWN_OPTIONS]:
+            raise ValueError(
+                f"Leave out the option {taken[0]}: srun must run one worker on each host, and pass on its output. "
+                "Give sizes as in `hosts=2 gpus=8`. The ranks' output is in `%monarch logs`."
+            )
         self._name = f"monarch-{addresses.token()}"
         options = {"job-name": self._name, **self._resources(needs)}
         self._name = options["job-name"]

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Sequence
+from pathlib import Path
 
 from monarch.hosts import greeting
 from monarch.hosts.attachment import Attachment
@@ -60,7 +61,13 @@ def _start_one(attachment: Attachment, name: str, destination: list[str], needs:
     line = "~/" + shlex.join([worker[0][2:], *worker[1:]]) if worker[0].startswith("~/") else shlex.join(worker)
     command = ["ssh", "-T", *settings, "-L", f"{near}:{far}", *destination, f"{line} || echo {FAILED}"]
     reports = Reports(1, explain)
-    attachment.run(command, key.as_line(key.load()), reports.take)
+
+    def take(said: str | int) -> None:
+        if isinstance(said, int):  # ssh leaves its socket.
+            Path(near).unlink(missing_ok=True)
+        reports.take(said)
+
+    attachment.run(command, key.as_line(key.load()), take)
 
     def find() -> Contact:
         public, tunnel = reports.finders[0]().endpoint, Endpoint(near, None)

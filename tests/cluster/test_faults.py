@@ -1,6 +1,7 @@
 """A notebook whose hosts lose their network."""
 
 import sys
+from pathlib import Path
 
 from tests.support import is_alive, our_processes, wait_until
 
@@ -57,6 +58,17 @@ def test_a_host_that_is_cut_off_is_named_and_can_be_replaced(cluster, login_kern
     login_kernel.ok("%monarch restart --ranks 0")
     assert login_kernel.ok(ALL_REDUCE).stdout == "[0-1] 2.0\n"
     assert login_kernel.ok("%remote dist.barrier(dist.new_group()); print('kept' in dir())").stdout.count("True") == 1
+
+
+def test_a_restart_finds_out_that_a_host_has_just_gone(cluster, login_kernel):
+    login_kernel.ok("%monarch start 1 --on ssh://n1 --backend none")
+    (ssh,) = (process for process in our_processes() if process.name() == "ssh")
+    tunnel = Path(ssh.cmdline()[ssh.cmdline().index("-L") + 1].partition(":")[0])
+    assert tunnel.exists()
+    ssh.kill()
+    login_kernel.ok("%monarch restart")
+    assert login_kernel.ok("%remote print(rank)").stdout == "[0] 0\n"
+    assert not tunnel.exists()
 
 
 def test_a_short_break_and_a_firewall_between_hosts_cost_no_message(cluster, login_kernel):

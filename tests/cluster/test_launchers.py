@@ -83,6 +83,7 @@ def test_a_launch_that_fails_names_the_host_and_leaves_nothing(cluster, login_ke
         "ssh://n2 --python '/no such; python'": "could not start on n2:(?s:.*)/no such; python(?s:.*)--python",
         "slurm --python /no/python": r"could not start on n\d:(?s:.*)/no/python",
         "slurm --partition nowhere": "Slurm did not start(?s:.*)nowhere",
+        "slurm --option output=log.txt": "Leave out the option output",
         "torchx://local_cwd --option colour=red": "local_cwd has no option colour",
         "torchx://local_cwd --python /bin/false": "TorchX did not start the workers",
         "ssh://n1 hosts=2 gpus=1": "needs 2 hosts, but ssh://n1 has 1",

@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from monarch.collectives import c10d_hooks
 from monarch.collectives.ledger import Op
+from monarch.runtime.queues import get_within
 
 
 class CollectiveAbandoned(RuntimeError):
@@ -56,7 +57,7 @@ class Waits:
             self._sleepers.add(sleeper)
             self.by_thread[thread] = op
             start(sleeper.put)
-            return sleeper.get(timeout=timeout) if self.release_reason is None else None
+            return get_within(sleeper, timeout) if self.release_reason is None else None
         except queue.Empty:
             return None
         finally:

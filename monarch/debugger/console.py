@@ -9,6 +9,7 @@ from monarch.debugger.commands import Attach, Cast, Continue, Focus, Help, Ranks
 from monarch.debugger.controller import DebugController
 from monarch.debugger.protocol import Complete, Order, Reply, Session
 from monarch.runtime.port import Port, open_port
+from monarch.runtime.queues import get_within
 from monarch.runtime.selector import SelectorError, label_of, name_ranks
 from monarch.runtime.serialize import Payload
 
@@ -94,7 +95,7 @@ class Console:
         try:
             for session in [each for each in self._targets() if each.is_stopped][:1]:
                 session.inbox.send(Complete(text, port))
-                return list(answers.get(timeout=_COMPLETION_SECONDS).load())
+                return list(get_within(answers, _COMPLETION_SECONDS).load())
         except queue.Empty:
             pass
         finally:

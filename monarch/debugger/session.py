@@ -25,6 +25,7 @@ from monarch.runtime.context import Context, Instance, context
 from monarch.runtime.errors import summarize
 from monarch.runtime.node import local_node
 from monarch.runtime.port import Port, open_port
+from monarch.runtime.queues import get_within
 from monarch.runtime.serialize import Payload, dump
 
 _CHECK_SECONDS = 1.0
@@ -250,7 +251,7 @@ class RankDebugger(pdb.Pdb):
     def _receive(self) -> Input:
         while True:
             try:
-                received: Input = self._inbox.get(timeout=_CHECK_SECONDS).load()
+                received: Input = get_within(self._inbox, _CHECK_SECONDS).load()
                 return received
             except queue.Empty:
                 if self._has_lost_controller():

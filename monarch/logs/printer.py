@@ -16,6 +16,7 @@ from monarch.logs.merge import Block, StreamMerger
 from monarch.logs.terminal import write
 from monarch.logs.trim import Allowance, Shown, Trimmer, where_in_log
 from monarch.runtime.messages import Output
+from monarch.runtime.queues import get_within
 
 
 def join(shown: Iterable[Shown]) -> list[tuple[int, str]]:
@@ -149,7 +150,7 @@ class Printer:
         while True:
             with contextlib.suppress(queue.Empty):
                 timeout = self._next_round and max(0, self._next_round - time.monotonic())
-                if (job := self._jobs.get(timeout=timeout)) is None:
+                if (job := get_within(self._jobs, timeout)) is None:
                     return
                 job()
             if self._next_round and time.monotonic() >= self._next_round:

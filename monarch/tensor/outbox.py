@@ -14,6 +14,7 @@ from typing import Any
 from monarch.runtime import actor_mesh
 from monarch.runtime import future as futures
 from monarch.runtime.future import Future
+from monarch.runtime.queues import get_within
 from monarch.tensor.interpreter import ANSWER, Instruction
 from monarch.tensor.worker import Worker
 
@@ -171,7 +172,7 @@ class Outbox:
             else:
                 self._is_idle = True
                 try:
-                    self._wake.get(timeout=_TICK_SECONDS if self._queue and not holders else _IDLE_SECONDS)
+                    get_within(self._wake, _TICK_SECONDS if self._queue and not holders else _IDLE_SECONDS)
                     quiet_ticks = 0
                     continue
                 except queue.Empty:  # Tensors may have been dropped, which wakes nobody.

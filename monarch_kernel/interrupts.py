@@ -20,6 +20,7 @@ import torch.optim
 from monarch import collectives
 from monarch.collectives.group import Activity
 from monarch.collectives.work import Waits
+from monarch.runtime.queues import get_within
 from monarch_kernel.shell import INTERRUPTIBLE
 
 _COMMUNICATING_SECONDS = 2.0
@@ -120,5 +121,6 @@ class Interrupter:
 
 def _is_safe_point(frame: FrameType, is_careful: bool) -> bool:
     codes = [each.f_code for each, _ in traceback.walk_stack(frame)]
-    is_delicate = codes[0] is not Waits.sleep.__code__ and any(each.co_filename.startswith(_DELICATE) for each in codes)
+    is_asleep = Waits.sleep.__code__ in codes[: 1 + (codes[0] is get_within.__code__)]
+    is_delicate = not is_asleep and any(each.co_filename.startswith(_DELICATE) for each in codes)
     return not INTERRUPTIBLE.isdisjoint(codes) and not (is_delicate and is_careful)

@@ -330,7 +330,7 @@ class Agent:
         self._stop_owned_by(address, _ORPHAN_GRACE)
         if self._home:
             self._home.forget(address)
-        if addresses.is_remote(address) and not addresses.agent_of(address):
+        if addresses.is_attached_host(address):
             for proc in [each for each in self._watchers if addresses.agent_of(each) == address]:
                 self._forget(proc, reason)
 

@@ -5,7 +5,6 @@ import os
 import selectors
 import shutil
 import subprocess
-import sys
 from collections.abc import Callable
 
 from monarch.hosts import family, interpreter
@@ -48,7 +47,7 @@ class Guest:
         self.gateway = Gateway(self.host, self.home, self._transport, self._transmit, self._handle)
         arguments = (self._agent, address, ProcessId.of(os.getpid()))
         self._process = subprocess.Popen(
-            interpreter.command("monarch.hosts.agent", list(map(os.path.abspath, sys.path)), *arguments),
+            interpreter.command_from_anywhere("monarch.hosts.agent", *arguments),
             env={"GLOO_SOCKET_IFNAME": interface, **os.environ},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

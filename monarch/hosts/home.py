@@ -88,7 +88,7 @@ class Home:
 
     def forget(self, address: str) -> None:
         self._gateway.forget(address)
-        if addresses.is_remote(address) and not addresses.agent_of(address):
+        if addresses.is_attached_host(address):
             host = self._hosts.pop(addresses.host_of(address), None)
             if host and host.dial:
                 host.dial.close()

@@ -22,13 +22,18 @@ def command(module: str, path: Sequence[str], *arguments: object, python: Sequen
     return [*(python or [sys.executable]), "-P", "-c", _RUN, module, json.dumps([module, list(path), arguments])]
 
 
+def command_from_anywhere(module: str, *arguments: object) -> list[str]:
+    """With this process's `sys.path`, which must mean the same in another working directory."""
+    return command(module, list(map(os.path.abspath, sys.path)), *arguments)
+
+
 def start_detached(
     module: str, *arguments: object, log: str, directory: str, variables: Mapping[str, str] | None = None
 ) -> ProcessId:
     """Call `module.main(*arguments)` in a process that outlives this one."""
     with open(log, "wb") as output:
         launched = subprocess.run(
-            command("monarch.hosts.daemon", list(map(os.path.abspath, sys.path)), module, *arguments),
+            command_from_anywhere("monarch.hosts.daemon", module, *arguments),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=output,

@@ -66,8 +66,7 @@ class Slurm(Launcher):
                 f"Leave out the option {taken[0]}: srun must run one worker on each host, and pass on its output. "
                 "Give sizes as in `hosts=2 gpus=8`. The ranks' output is in `%monarch logs`."
             )
-        self._name = f"monarch-{addresses.token()}"
-        options = {"job-name": self._name, **self._resources(needs)}
+        options = {"job-name": f"monarch-{addresses.token()}", **self._resources(needs)}
         self._name = options["job-name"]
         # srun would wait for the other nodes' workers to end before it told of one that had failed.
         report_failure = ["sh", "-c", f'"$@" || echo {FAILED} "$(uname -n)"', "sh"]

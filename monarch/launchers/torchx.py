@@ -1,8 +1,6 @@
 """Workers that TorchX starts, on any of its schedulers. It runs in a process of its own: it takes over signals."""
 
 import importlib.util
-import os
-import sys
 from collections.abc import Sequence
 
 from monarch.hosts import interpreter
@@ -29,7 +27,7 @@ class TorchX(Launcher):
 
         self._reports = Reports(len(hosts), explain)
         arguments = (self._scheduler, len(hosts), needs._replace(options=dict(needs.options)))
-        command = interpreter.command("monarch.launchers.torchx_job", list(map(os.path.abspath, sys.path)), *arguments)
+        command = interpreter.command_from_anywhere("monarch.launchers.torchx_job", *arguments)
         attachment.run(command, b"", self._reports.take)
         return self._reports.finders
 

@@ -12,7 +12,6 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from monarch.links.curve import CHUNK
 from monarch.runtime import bulk
 from monarch.runtime.messages import TAGS, Call, Message, Relay, Release, Reply, Spawn
-from monarch.runtime.serialize import dump_error
 
 _WITH_BODY = {TAGS[Call], TAGS[Spawn], TAGS[Reply]}
 _LENGTH = 8
@@ -31,8 +30,7 @@ def as_chunks(batch: Sequence[Relay], send: Callable[[str, Message], None]) -> I
         with bulk.open_segment(*segment) as descriptor:  # Now, while the sender lives.
             pages = mmap.mmap(descriptor, sum(sizes), prot=mmap.PROT_READ)
     except OSError as error:
-        failure = dump_error(OSError(f"a message's data could not be received: {error}"))
-        return _pickled([*batch[:-1], _with_body(last, bytes(failure.stream))])
+        return _pickled([*batch[:-1], _with_body(last, bytes(bulk.unreadable(error).stream))])
     return itertools.chain(_pickled(batch), _bulk(pages, last, send))
 
 

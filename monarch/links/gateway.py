@@ -93,7 +93,7 @@ class Gateway:
 
     def forget(self, address: str) -> None:
         """A process of this host, or the agent of another, has ended."""
-        if self._transport.gateway_for(address) and addresses.is_remote(address) and not addresses.agent_of(address):
+        if self._transport.gateway_for(address) and addresses.is_attached_host(address):
             self._lost.add(host := addresses.host_of(address))
             if peer := self._peers.pop(host, None):
                 self._unsent.discard(peer)

@@ -69,10 +69,10 @@ def rank_of(proc: str) -> int:
     return int(proc.split(".")[-2])
 
 
-def successor(proc: str, agent: str | None = None) -> str:
-    """The address for a process that replaces this one, under another agent if one is given."""
+def successor(proc: str, agent: str) -> str:
+    """The address for a process that replaces this one, under the same agent or another."""
     place, generation = os.path.basename(proc).rsplit(".", 1)
-    return f"{os.path.dirname(agent or proc)}/{place}.{int(generation) + 1}"
+    return f"{os.path.dirname(agent)}/{place}.{int(generation) + 1}"
 
 
 def agent_of(address: str) -> str | None:
@@ -91,6 +91,11 @@ def by_agent(procs: Iterable[str]) -> dict[str, list[str]]:
 def is_remote(address: str) -> bool:
     """Whether it is on an attached host."""
     return site_of(address) != ""
+
+
+def is_attached_host(address: str) -> bool:
+    """Whether it is the agent of one, whose end is that of the whole host."""
+    return is_remote(address) and not agent_of(address)
 
 
 def site_of(address: str) -> str:

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from monarch.runtime import memory
 from monarch.runtime.messages import Wire
-from monarch.runtime.serialize import Payload
+from monarch.runtime.serialize import Payload, dump_error
 from monarch.runtime.tensors import Span
 
 SHARED_FROM = 256 << 10
@@ -132,6 +132,11 @@ def segment_of(wire: Wire) -> tuple[str, int] | None:
     if isinstance(wire, bytes) or isinstance(wire[2], list):
         return None
     return wire[2][0], wire[2][3]
+
+
+def unreadable(error: Exception) -> Payload:
+    """In place of a payload that could not be copied. Loading it raises."""
+    return dump_error(OSError(f"a message's data could not be received: {error}"))
 
 
 def unpack(wire: Wire) -> Payload:

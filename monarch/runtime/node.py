@@ -30,7 +30,7 @@ from monarch.runtime.messages import (
     Watch,
     Wire,
 )
-from monarch.runtime.serialize import Payload, dump_error
+from monarch.runtime.serialize import Payload
 from monarch.runtime.transport import Transport
 
 logger = logging.getLogger("monarch")
@@ -142,7 +142,7 @@ class Node:
         try:
             return bulk.unpack(wire)
         except (OSError, EOFError, ImportError, MemoryError, RuntimeError) as error:
-            return dump_error(OSError(f"a message's data could not be received: {error}"))
+            return bulk.unreadable(error)
         finally:
             if segment := bulk.segment_of(wire):
                 self.send(segment[0], Release(segment[1], self.address))

@@ -1,6 +1,5 @@
 """A batch job whose nodes run workers."""
 
-import contextlib
 import os
 import shlex
 import sys
@@ -94,13 +93,8 @@ class SlurmJob(JobTrait):
 
     def _queued(self) -> slurm.QueuedJob | None:
         """Slurm uses its numbers again, and a file may be opened on another cluster, so the token must fit too."""
-        for job in slurm.queued(f"--jobs={self._job_id}") if self._job_id else ():
-            with contextlib.suppress(slurm.SlurmError):  # It has just ended.
-                if (job.is_waiting or job.is_running) and self._token in slurm.run(
-                    "scontrol", "show", "job", job.job_id
-                ):
-                    return job
-        return None
+        jobs = slurm.queued(f"--jobs={self._job_id}") if self._job_id else []
+        return next((job for job in jobs if not job.has_ended and self._token in job.details()), None)
 
     @property
     def _log(self) -> Path:

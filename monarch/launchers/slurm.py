@@ -14,7 +14,8 @@ QUEUE_OPTIONS = ("partition", "time", "account", "qos", "gpus-per-node")
 """They ask for an allocation, so inside one they are left out."""
 
 _OWN_OPTIONS = ("nodes", "ntasks", "ntasks-per-node", "input", "output", "pty")
-_WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SUSPENDED")
+_ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "COMPLETING", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY"}
+_ENDED |= {"PREEMPTED", "REVOKED", "STAGE_OUT", "TIMEOUT"}
 
 
 class SlurmError(HostError):
@@ -29,8 +30,13 @@ class QueuedJob(NamedTuple):
     name: str
 
     @property
+    def has_ended(self) -> bool:
+        return self.state in _ENDED
+
+    @property
     def is_waiting(self) -> bool:
-        return self.state in _WAITING
+        """Also in a state that a later Slurm adds, as the job may yet run."""
+        return not (self.is_running or self.has_ended)
 
     @property
     def is_running(self) -> bool:
@@ -38,6 +44,10 @@ class QueuedJob(NamedTuple):
 
     def hostnames(self) -> list[str]:
         return run("scontrol", "show", "hostnames", self.nodes).split() if self.nodes else []
+
+    def details(self) -> str:
+        """Empty if Slurm has just forgotten the job."""
+        return _ask("scontrol", "show", "job", self.job_id)
 
     def __str__(self) -> str:
         return f"Slurm job {self.job_id} is {self.state.lower()}" + f" ({self.reason})" * (self.reason != "None")
@@ -106,12 +116,7 @@ def flags(options: Mapping[str, object]) -> list[str]:
 
 def queued(*filters: str) -> list[QueuedJob]:
     """Ended jobs too, for as long as Slurm remembers them. The parts of a heterogeneous job come one by one."""
-    try:
-        rows = run("squeue", "--noheader", "--states=all", "--sort=i", "--format=%i|%T|%N|%r|%j", *filters)
-    except SlurmError as error:
-        if "Invalid job id" in str(error):
-            return []
-        raise
+    rows = _ask("squeue", "--noheader", "--states=all", "--sort=i", "--format=%i|%T|%N|%r|%j", *filters)
     return [QueuedJob(*row.split("|", 4)) for row in rows.splitlines()]
 
 
@@ -123,6 +128,16 @@ def run(*command: str, stdin: str = "") -> str:
     if result.returncode:
         raise SlurmError(f"{command[0]} failed: {result.stderr.strip()}")
     return result.stdout
+
+
+def _ask(*command: str) -> str:
+    """Empty for a job that Slurm does not know. Other errors, as of a busy controller, say nothing about the job."""
+    try:
+        return run(*command)
+    except SlurmError as error:
+        if "Invalid job id" in str(error):
+            return ""
+        raise
 
 
 def _has_gpus(partition: str | None) -> bool:

@@ -21,6 +21,7 @@ from monarch.allocator import (
     TorchXRemoteAllocInitializer,
 )
 from monarch.job import LocalJob, ProcessJob, SlurmJob, job_load, job_loads
+from monarch.launchers import slurm
 from monarch.tools import MeshSpec, ServerSpec, commands, get_sockaddr, server_ready
 from monarch.tools.mesh_spec import AppState
 from tests.cluster.helper import Helper, helpers_on
@@ -103,6 +104,41 @@ def test_a_slurm_job_is_found_again_and_lasts_until_it_is_killed(cluster):
     assert cluster.run("head", "squeue -h -o %T,%j") == "RUNNING,it's $(mine)\n"
     assert cluster.script(f"{job}job.kill()") == first
     wait_until(lambda: not cluster.queue())
+
+
+def test_a_controller_that_does_not_answer_is_not_taken_for_a_job_that_has_ended(cluster, tmp_path):
+    (tmp_path / "scontrol").write_text("#!/bin/sh\necho 'slurm_load_jobs error: Socket timed out' >&2; exit 1")
+    (tmp_path / "scontrol").chmod(0o755)
+    printed = cluster.script(f"""
+        import os
+        from monarch.job import SlurmJob
+
+        def new():
+            return SlurmJob({{"a": 1}}, slurm_args=["--begin=now+1hour"], log_dir="{tmp_path}", job_start_timeout=0)
+
+        job, path = new(), os.environ["PATH"]
+        job.apply()
+        job.dump("{tmp_path}/job.pkl")
+        os.environ["PATH"] = "{tmp_path}:" + path
+        for action in (lambda: new().state("{tmp_path}/job.pkl"), job.kill):
+            try:
+                action()
+            except RuntimeError as error:
+                print(error)
+        os.environ["PATH"] = path
+        os.system("squeue -h -o %T")
+        job.kill()""")
+    try:
+        assert printed.count("scontrol failed: slurm_load_jobs error: Socket timed out") == 2
+        assert printed.count("PENDING") == 1
+        assert cluster.queue() == []
+    finally:
+        cluster.run("head", "scancel --me")
+
+
+def test_a_slurm_job_in_a_rare_state_has_not_ended():
+    for state in ("STOPPED", "RESIZING", "SIGNALING", "SPECIAL_EXIT", "REQUEUE_FED"):
+        assert slurm.QueuedJob("1", state, "", "None", "job").is_waiting
 
 
 def test_a_slurm_job_whose_workers_fail_shows_their_log(cluster):

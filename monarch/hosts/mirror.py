@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import importlib.util
 import json
 import os
 import tempfile
@@ -45,11 +44,10 @@ class Mirror(Actor):
     def write(self, folder: str, files: Mapping[str, tuple[bytes, tuple[int, int, int]]]) -> list[str]:
         paths = [_root(folder) / name for name in files]
         for path, (data, (written_at, _, mode)) in zip(paths, files.values(), strict=True):
-            _replace(path, data)
-            path.chmod(mode)
+            _replace(path, data, mode)
             os.utime(path, ns=(written_at, written_at))
-            if path.suffix == ".py":  # Its bytecode misses an edit of the same size within the same second.
-                Path(importlib.util.cache_from_source(str(path))).unlink(missing_ok=True)
+            if path.suffix == ".py":
+                reloading.drop_bytecode(str(path))
         return list(map(str, paths))
 
     @endpoint
@@ -128,12 +126,15 @@ def _stamp(path: Path) -> tuple[int, int, int] | None:
     return None
 
 
-def _replace(path: Path, data: bytes) -> None:
+def _replace(path: Path, data: bytes, mode: int = 0o600) -> None:
     """Hosts may share the folder, and a running program may be reading the file."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".monarch-{addresses.token()}")
-    draft.write_bytes(data)
-    draft.replace(path)
+    for folder in reversed(path.parents):
+        if not folder.exists():
+            folder.mkdir(0o700, exist_ok=True)  # The original may be private only because its folder is.
+    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".monarch-", delete=False) as draft:
+        draft.write(data)
+    os.chmod(draft.name, mode)
+    os.replace(draft.name, path)
 
 
 def _batches(names: Sequence[str], listing: Listing) -> Iterator[list[str]]:

@@ -20,12 +20,17 @@ def imported() -> dict[str, ModuleType]:
     return {path: module for module in modules if isinstance(path := vars(module).get("__file__"), str)}
 
 
+def drop_bytecode(source: str) -> None:
+    """It would miss an edit of the same size within the same second."""
+    with contextlib.suppress(OSError):
+        os.unlink(importlib.util.cache_from_source(source))
+
+
 def reload(module: ModuleType) -> None:
     """If that fails, the module is as it was."""
     from IPython.extensions.autoreload import superreload
 
-    with contextlib.suppress(OSError):  # Its bytecode misses an edit of the same size within the same second.
-        os.unlink(importlib.util.cache_from_source(str(module.__file__)))
+    drop_bytecode(str(module.__file__))
     names = dict(vars(module))
     try:
         superreload(module, importlib.reload, _older_objects)

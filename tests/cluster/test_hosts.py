@@ -232,3 +232,29 @@ def test_sync_workspace_mirrors_folders_and_reloads(new_worker, attach, tmp_path
             unfit.sync_workspace(Workspace(dirs=[source]))
     with pytest.raises(ValueError, match="outside the workspace"):
         Workspace(dirs={source: "../elsewhere"})
+
+
+def test_a_copy_is_never_open_to_more_users_than_its_original(new_worker, attach, tmp_path):
+    (source := tmp_path / "project").mkdir(mode=0o700)
+    (source / "inner").mkdir()
+    for name, mode in {"token": 0o600, "inner/run.sh": 0o755}.items():
+        (source / name).write_text("secret")
+        (source / name).chmod(mode)
+    there, modes = tmp_path / "there", tmp_path / "modes"
+    (tmp_path / "sitecustomize.py").write_text(
+        textwrap.dedent(f"""
+            import os, sys
+            os.umask(0)
+
+            def note_mode(event, arguments):
+                if event == "os.rename" and str(arguments[1]).endswith("/token"):
+                    with open("{modes}", "a") as file:
+                        file.write(oct(os.stat(arguments[0]).st_mode & 0o777))
+
+            sys.addaudithook(note_mode)""")
+    )
+    hosts = attach(new_worker(WORKSPACE_DIR=str(there), PYTHONPATH=str(tmp_path)).address)
+    hosts.sync_workspace(Workspace(dirs=[source])).get()
+    assert modes.read_text() == "0o600"
+    names = ["project", "project/token", "project/inner/run.sh"]
+    assert [(there / name).stat().st_mode & 0o777 for name in names] == [0o700, 0o600, 0o755]

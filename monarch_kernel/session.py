@@ -1,5 +1,6 @@
 """The meshes that this process is attached to, and which of them is the current one."""
 
+import contextlib
 import itertools
 import os
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from monarch.logs import catalog
 from monarch.logs.terminal import kernel_shell
 from monarch.runtime import actor_mesh, addresses
 from monarch.runtime.liveness import ProcessId
+from monarch.runtime.messages import VERSION
 from monarch_kernel import placement, registry
 from monarch_kernel.coordinator import Coordinator
 from monarch_kernel.errors import MonarchError
@@ -22,6 +24,8 @@ from monarch_kernel.protocol import MeshSpec, Origin
 from monarch_kernel.registry import Record
 
 BACKENDS = ("auto", "gloo", "nccl", "none")
+
+_RELEASE_SECONDS = 20.0
 
 _meshes: dict[str, Mesh] = {}
 _current: Mesh | None = None
@@ -150,6 +154,10 @@ def stop(name: str | None = None) -> str:
         return mesh.name
     assert name is not None
     record = registry.find(name)
+    if record.target and record.address and record.version == VERSION:
+        # The agent would release the hosts too, but only after this had returned.
+        with contextlib.suppress(TimeoutError):
+            Link(record).coordinator.end.call_one().exception(_RELEASE_SECONDS)
     registry.terminate(record)
     return record.name
 

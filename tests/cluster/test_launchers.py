@@ -4,7 +4,6 @@ import json
 import os
 import re
 import signal
-import sys
 from pathlib import Path
 
 import nbformat
@@ -13,7 +12,7 @@ import pytest
 from monarch.launchers import target
 from monarch.launchers.launcher import Needs
 from monarch.links import key
-from tests.support import our_processes, wait_until
+from tests.support import MONARCH, our_processes, wait_until
 
 TRAINING = Path(__file__).parents[2] / "notebooks/01_train_across_cells.ipynb"
 
@@ -147,9 +146,16 @@ def test_a_killed_kernel_releases_its_job_unless_the_mesh_is_kept(cluster, login
         doomed.shut_down()
     login_kernel.ok("%monarch attach lasting\nbig = bytes(3_000_000)\n%monarch push big\n%monarch pull x big --ranks 0")
     assert login_kernel.value("(x, len(big))") == (7, 3_000_000)
-    assert "on slurm" in cluster.run("head", f"{Path(sys.executable).with_name('monarch')} ps")
+    assert "on slurm" in cluster.run("head", f"{MONARCH} ps")
     login_kernel.ok("%monarch stop")
     wait_until(lambda: not cluster.queue(), what="the kept job to end")
+
+
+@pytest.mark.parametrize("line", ["%monarch stop", f"!{MONARCH} stop brief"], ids=["magic", "command"])
+def test_the_job_has_gone_when_stop_returns(cluster, login_kernel, line):
+    login_kernel.ok("%monarch start 1 --on slurm --name brief\n%remote --bg import time; time.sleep(600)")
+    assert "Stopped brief" in login_kernel.ok(line).stdout
+    assert cluster.queue() == []
 
 
 def test_the_dry_run_for_kubernetes_takes_the_key_from_a_secret():

@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 
 from monarch.debugger.client import controller_at
 from monarch.debugger.protocol import Complete, Input, Key, Order, Session
+from monarch.logs import tagging
 from monarch.runtime import addresses, frames
 from monarch.runtime.context import Context, Instance, context
 from monarch.runtime.errors import summarize
@@ -183,6 +184,7 @@ class RankDebugger(pdb.Pdb):
             function=code.co_name,
             source=linecache.getline(code.co_filename, line).strip(),
         )
+        tagging.pause()
         self._controller.stopped.broadcast(self._session._replace(prompt=prompt, output=written.removesuffix(prompt)))
         while isinstance(received := self._receive(), Complete):
             received.reply_to.send(self._completions(received.text, frame))

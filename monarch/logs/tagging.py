@@ -69,6 +69,13 @@ def send(stream: int, level: int, text: str, through: int = STDOUT) -> None:
         _send(_pipes[through], tag, str.encode(text, errors="backslashreplace"))
 
 
+def pause() -> None:
+    """This author is about to wait for the user, so the bars that it has left will not be drawn again."""
+    flush_streams()
+    for descriptor in _pipes:
+        send(TRACE, 0, "", descriptor)
+
+
 def trace(record: logging.LogRecord, text: str) -> None:
     """Store a record without showing it."""
     send(TRACE, record.levelno, f"{record.filename}:{record.lineno}: {text}\n")

@@ -83,6 +83,16 @@ def test_breakpoints_outlast_continue_but_not_the_cell(mesh):
     assert "Breakpoint 1 at" in debug(mesh, STEP, "b 8", "clear", "c").stdout
 
 
+def test_a_bar_that_has_just_ended_is_shown_before_the_prompt(mesh):
+    running = mesh.send("%%remote\nfrom tqdm import tqdm\nfor _ in tqdm(range(3)): pass\nbreakpoint()\npass")
+    mesh.answer(None)
+    mesh.read_until(running, lambda running: "MONARCH DEBUGGER" in running.stdout)
+    before_prompt = running.stderr
+    mesh.client.input("c")
+    assert mesh.finish(running).stderr == before_prompt
+    assert before_prompt.startswith("[0-2] 100%|")
+
+
 def test_attach_replays_the_last_output(mesh):
     running = mesh.send(STEP)
     mesh.answer("attach 2")

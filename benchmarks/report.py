@@ -31,7 +31,7 @@ def render(section: Section, rounds: RoundsBySubject) -> str:
         elif has_goals:
             cells += _against_goal(row, ours)
         body.append(cells)
-    return "\n\n".join([f"## {section.title}", _table(header, body), bullets(section.notes)])
+    return "\n\n".join([f"## {section.title}", table(header, body), bullets(section.notes)])
 
 
 def _median(row: Row, rounds: list[Figures]) -> float | None:
@@ -77,7 +77,7 @@ def _quantity(row: Row, value: float | None) -> str:
     return f"{value * 1e6:.0f} us"
 
 
-def _table(header: list[str], body: list[list[str]]) -> str:
+def table(header: list[str], body: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(header, *body, strict=True)]
     lines = [header, ["-" * width for width in widths], *body]
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)

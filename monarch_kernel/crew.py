@@ -20,6 +20,7 @@ from monarch.runtime.node import Sink, local_node
 from monarch.runtime.selector import label_of, name_ranks, say_of_ranks
 from monarch.runtime.shape import Shape
 from monarch_kernel import frames
+from monarch_kernel.cell_texts import CellTexts
 from monarch_kernel.errors import MonarchError
 from monarch_kernel.modules import Versions
 from monarch_kernel.premises import Premises
@@ -61,6 +62,7 @@ class Crew:
         self.last_stacks: dict[int, tuple[Frame, ...]] = {}
         self.last_output: dict[int, str] = {}
         self.modules = Versions()
+        self.texts = CellTexts()
         self.dead: dict[int, str] = {}
         """How each dead rank ended."""
         self.stuck: dict[int, int] = {}
@@ -199,6 +201,7 @@ class Crew:
         self._views.clear()
         self.epoch += 1
         self.modules.forget(ranks)
+        self.texts.keep_only((), ranks)
         is_whole = len(ranks) == len(self.all)
         per_host = len(self.all) // len(self.premises.agents)
         if not self.identities:

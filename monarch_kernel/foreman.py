@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from monarch.runtime.errors import ActorError, SupervisionError
 from monarch.runtime.selector import label_of, name_ranks
-from monarch_kernel import frames
 from monarch_kernel.crew import Crew, answers_within
 from monarch_kernel.errors import MonarchError
 from monarch_kernel.feed import Feed
@@ -71,7 +70,6 @@ class Foreman:
             self._feed.say(stale)
         run = next(self._runs)
         filename = f"<remote-{run}-{request.token[:4]}>"
-        frames.register_source(filename, request.source)
         cell = Cell(
             request.source,
             filename,
@@ -149,6 +147,7 @@ class Foreman:
     async def _run_cell(self, cell: Cell, ranks: Sequence[int], timeout: float | None) -> Report:
         cell = cell._replace(period=self._recovery.next_period())
         self.cell_filename = cell.filename
+        self._crew.texts.add(cell.filename, cell.source, ranks)
         job = self._job = Job(self._crew, cell, ranks, timeout, self._feed.say, self._feed.progress)
         try:
             await job.run(self._is_interrupted, groups_are_held=self._recovery.must_reconnect)

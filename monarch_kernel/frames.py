@@ -26,10 +26,6 @@ def is_left_out(filename: str) -> bool:
     return is_hidden(filename) or filename.endswith((asyncio.base_events.__file__, asyncio.events.__file__, _WRAPPER))
 
 
-def register_source(filename: str, source: str) -> None:
-    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-
-
 def visible(places: Iterable[tuple[str, int, str]]) -> tuple[Frame, ...]:
     """Frames from (file, line, function), outermost first. What ours call, such as a queue, is left out too."""
     stack = [place for place in places if not place[0].endswith(_WRAPPER)]

@@ -161,6 +161,8 @@ class Job:
                 outcome = self._outcomes[rank] = reply.get()
                 crew.ledgers[rank] = outcome.ledger
                 crew.modules.take(rank, outcome.modules)
+                if outcome.texts is not None:
+                    crew.texts.keep_only(outcome.texts, [rank])
                 crew.last_stacks.pop(rank, None)
                 if outcome.problem:
                     self._problems[rank] = outcome.problem

@@ -119,6 +119,8 @@ class Outcome(NamedTuple):
     ledger: Ledger
     modules: dict[str, tuple[int, int] | None]
     """The versions of the user's files that it has loaded since its last outcome."""
+    texts: frozenset[str] | None
+    """Now and then: the cells whose text it still needs."""
 
 
 class Probe(NamedTuple):

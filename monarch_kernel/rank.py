@@ -5,6 +5,7 @@ import contextlib
 import faulthandler
 import gc
 import importlib
+import itertools
 import logging
 import os
 import signal
@@ -34,7 +35,7 @@ from monarch.hosts.protocol import DUMP_SIGNAL, dump_path
 from monarch.logs import tagging
 from monarch.logs.format import TRACE
 from monarch.logs.tagging import flush_streams
-from monarch.runtime import addresses
+from monarch.runtime import addresses, sources
 from monarch.runtime.actor import Actor, control_endpoint, endpoint
 from monarch.runtime.context import context, current_rank
 from monarch.runtime.errors import format_exception, summarize
@@ -48,6 +49,8 @@ from monarch_kernel.interrupts import Interrupter
 from monarch_kernel.protocol import Cell, Completing, Describing, Ending, Outcome, Probe, Problem
 from monarch_kernel.shell import shell
 
+_TELL_OF_TEXTS_EVERY = 64
+
 
 class Identity(NamedTuple):
     host: str
@@ -59,6 +62,7 @@ class Rank(Actor):
     def __init__(self, extent: Extent, per_host: int, uses_gpus: bool, threads: int | None) -> None:
         self._extent, self._per_host, self._uses_gpus, self._threads = extent, per_host, uses_gpus, threads
         self._inbox = transfer.Inbox(shell.user_ns)
+        self._cells_run = itertools.count(1)
 
     @endpoint
     def set_up(self, ranks: Sequence[int], epoch: int, store_at: tuple[str, int]) -> Identity:
@@ -133,7 +137,8 @@ class Rank(Actor):
         problem = None if shell.error is None or cell.is_post_mortem else self._describe(shell.error)
         if problem and problem.ending is Ending.RAISED:
             tagging.send(TRACE, logging.ERROR, f"{problem.trace}{problem.message}\n")
-        return Outcome(problem, display, self._world.ledger(), modules.take_news())
+        texts = None if next(self._cells_run) % _TELL_OF_TEXTS_EVERY else sources.lent()
+        return Outcome(problem, display, self._world.ledger(), modules.take_news(), texts)
 
     @endpoint
     def stage(self, payload: Payload, refresh: Collection[str]) -> list[str]:

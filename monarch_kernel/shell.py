@@ -22,6 +22,7 @@ from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
 from traitlets.config import Config
 
 from monarch.logs.tagging import flush_streams
+from monarch.runtime import sources
 from monarch_kernel.protocol import Bundle
 from monarch_kernel.publisher import Publisher, portable
 
@@ -31,10 +32,13 @@ _LAST_VALUE = "__last_value__"
 class _Compiler(CachingCompiler):
     next_name: str | None = None
 
-    def get_code_name(self, raw_code: str, transformed_code: str, number: int) -> str:
+    def cache(self, transformed_code: str, number: int = 0, raw_code: str | None = None) -> str:
+        """IPython's own keeps every cell for ever."""
         # Used once, so that a cell that a magic runs within this one gets a name of its own.
         name, self.next_name = self.next_name, None
-        return name or super().get_code_name(raw_code, transformed_code, number)
+        name = name or self.get_code_name(raw_code or transformed_code, transformed_code, number)
+        sources.lend(name, transformed_code)
+        return name
 
 
 class _DisplayHook(DisplayHook):
@@ -113,6 +117,7 @@ class RankShell(InteractiveShell):
         try:
             with self.compile.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT):
                 code = self.compile(ast.Module(nodelist, []), cell_name, "exec")  # type: ignore[arg-type]
+            sources.keep_for(code)
             self.before_code()
             try:
                 ran = eval(code, self.user_global_ns, self.user_ns)

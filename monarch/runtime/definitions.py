@@ -8,7 +8,6 @@ id here, and one that arrives where it is already known resolves to the known ob
 This is the only module that knows the layout of cloudpickle's reduce tuples.
 """
 
-import linecache
 import marshal
 import types
 import weakref
@@ -17,6 +16,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+from monarch.runtime import sources
 from monarch.runtime.addresses import token
 
 _ids: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
@@ -80,15 +80,14 @@ def reduce(definition: Any, by_value: tuple[Any, ...], receiver_has: Collection[
 
 def reduce_code(code: types.CodeType) -> Any:
     """Unlike cloudpickle's, this keeps the name of the file, and brings the text if that is a cell."""
-    # IPython registers cells with no modification time, as there is no file to compare them with.
-    entry: tuple[Any, ...] = linecache.cache.get(code.co_filename, ())
-    return _load_code, (marshal.dumps(code), entry if len(entry) == 4 and entry[1] is None else None)
+    return _load_code, (marshal.dumps(code), sources.lines_of(code))
 
 
-def _load_code(marshalled: bytes, source: tuple[Any, ...] | None) -> types.CodeType:
+def _load_code(marshalled: bytes, lines: list[str] | None) -> types.CodeType:
     code: types.CodeType = marshal.loads(marshalled)
-    if source:
-        linecache.cache.setdefault(code.co_filename, source)
+    if lines:
+        sources.lend(code.co_filename, "".join(lines))
+        sources.keep_for(code)
     return code
 
 

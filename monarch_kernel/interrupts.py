@@ -20,7 +20,6 @@ import torch.optim
 from monarch import collectives
 from monarch.collectives.group import Activity
 from monarch.collectives.work import Waits
-from monarch.runtime.queues import get_within
 from monarch_kernel.shell import INTERRUPTIBLE
 
 _COMMUNICATING_SECONDS = 2.0
@@ -121,6 +120,6 @@ class Interrupter:
 
 def _is_safe_point(frame: FrameType, is_careful: bool) -> bool:
     codes = [each.f_code for each, _ in traceback.walk_stack(frame)]
-    is_asleep = Waits.sleep.__code__ in codes[: 1 + (codes[0] is get_within.__code__)]
-    is_delicate = not is_asleep and any(each.co_filename.startswith(_DELICATE) for each in codes)
+    innermost = next((each for each in codes if each.co_filename.startswith(_DELICATE)), None)
+    is_delicate = innermost not in (None, Waits.sleep.__code__)
     return not INTERRUPTIBLE.isdisjoint(codes) and not (is_delicate and is_careful)

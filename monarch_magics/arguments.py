@@ -20,6 +20,23 @@ _MORE_HOSTS = re.compile(r"(?:,|.\s+,)\s*(?=[\w\[])")  # As in `--on ssh://a, b`
 # Word processors and phones turn two hyphens into a dash.
 _OPTION = re.compile(r"(?:--|[\u2013\u2014])([A-Za-z][\w-]*)(\s*=)?")
 
+_SIZE = "Give the size by itself, as in `%monarch start 4`."
+_HABITS = {
+    "%monarch": {
+        "scatter": "`%monarch push NAME --scatter` splits a variable among the ranks.",
+        "gather": "`%monarch pull NAME` copies a variable from every rank.",
+    },
+    "%monarch start": {
+        **dict.fromkeys(["n", "np", "nproc-per-node", "nproc_per_node", "gpus", "ranks"], _SIZE),
+        **dict.fromkeys(["nnodes", "nodes", "hosts"], "Hosts are a dimension, as in `hosts=2 gpus=8 --on slurm`."),
+    },
+    "%%remote": {
+        **dict.fromkeys(["t", "targets"], "Ranks are chosen with --ranks."),
+        **dict.fromkeys(["a", "noblock"], "--bg returns at once."),
+    },
+}
+"""Words from torchrun and ipyparallel, for which the nearest spelling here would mislead."""
+
 
 class Kind(enum.Enum):
     FLAG = enum.auto()
@@ -43,7 +60,7 @@ def parse(command: str, line: str, kinds: Mapping[str, Kind], takes_code: bool =
         if option := _OPTION.match(line, position):
             name = option[1].lower()
             if name not in kinds:
-                raise MonarchError(f"{command} has no option --{name}. {suggest(name, kinds, '--')}")
+                raise MonarchError(f"{command} has no option --{name}. {suggest(command, name, kinds, '--')}")
             position = _read_value(parsed, name, kinds[name], line, option)
         elif takes_code:
             parsed.code = line[position:]
@@ -53,12 +70,15 @@ def parse(command: str, line: str, kinds: Mapping[str, Kind], takes_code: bool =
         else:
             word, position = _read_word(line, position)
             if word.startswith("-") and not word[1:].isdigit():
-                raise MonarchError(f"{command} has no option {word}. {suggest(word.lstrip('-'), kinds, '--')}")
+                advice = suggest(command, word.lstrip("-"), kinds, "--")
+                raise MonarchError(f"{command} has no option {word}. {advice}")
             parsed.words.append(word)
     return parsed
 
 
-def suggest(typed: str, known: Collection[str], prefix: str = "") -> str:
+def suggest(command: str, typed: str, known: Collection[str], prefix: str = "") -> str:
+    if advice := _HABITS.get(command, {}).get(typed):
+        return advice
     close = difflib.get_close_matches(typed, known, n=1) or [each for each in known if each.startswith(typed)]
     if close:
         return f"Did you mean {prefix}{close[0]}?"

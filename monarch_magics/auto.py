@@ -4,6 +4,8 @@ import itertools
 import re
 from typing import Any
 
+from IPython.core.inputtransformer2 import make_tokens_by_line
+
 _LOCAL = re.compile(r"%%local\s*(#.*)?\s*")
 _REMOTE = re.compile(r"%%remote\b")
 _REMOTE_HELP = re.compile(r"%remote\s+(.*\w\?\??)\s*")
@@ -26,16 +28,19 @@ class AutoMode:
         shell.events.register("post_execute", self._leave)
 
     def __call__(self, lines: list[str]) -> list[str]:
+        code = list(itertools.dropwhile(_is_remark, lines))
+        if code and (_REMOTE.match(code[0]) or _LOCAL.fullmatch(code[0])):
+            lines = code  # IPython finds a cell magic only on the first line.
         if lines and _LOCAL.fullmatch(lines[0]):
             return lines[1:]
         if query := len(lines) == 1 and _REMOTE_HELP.fullmatch(lines[0]):  # IPython would look the name up here.
             return [f"get_ipython().run_line_magic('remote', {query[1]!r})\n"]
         if not self.is_on or self._depth or not lines or _REMOTE.match(lines[0]) or self._is_front_end_query():
             return lines
-        rewritten = []
-        for stays, part in itertools.groupby(lines, lambda line: bool(_STAYS.match(line))):
-            group = list(part)
-            if stays or all(line.lstrip().startswith("#") or not line.strip() for line in group):
+        rewritten, staying = [], _rows_that_stay(lines)
+        for stays, part in itertools.groupby(enumerate(lines), lambda each: each[0] in staying):
+            group = [line for _, line in part]
+            if stays or all(map(_is_remark, group)):
                 rewritten += group
             else:
                 rewritten.append(f"get_ipython().run_cell_magic('remote', '', {''.join(group)!r})\n")
@@ -51,3 +56,16 @@ class AutoMode:
         """Variable inspectors and the like run code of their own, which is meant for the kernel."""
         request = self._shell.get_parent().get("content", {}) if hasattr(self._shell, "kernel") else {}
         return bool(request.get("silent"))
+
+
+def _is_remark(line: str) -> bool:
+    return line.lstrip().startswith("#") or not line.strip()
+
+
+def _rows_that_stay(lines: list[str]) -> set[int]:
+    """Not those that are only text: within a string, or in the body of a magic such as %%writefile."""
+    rows = {row for row, line in enumerate(lines) if _STAYS.match(line)}
+    if not rows or (lines[0].startswith("%%") and 0 not in rows):
+        return set()
+    tokens = itertools.chain.from_iterable(make_tokens_by_line(lines))
+    return rows.difference(row for token in tokens for row in range(token.start[0], token.end[0]))

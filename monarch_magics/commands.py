@@ -61,7 +61,8 @@ class Commands:
         has_name = line.strip() and not line.lstrip().startswith(("--", "#"))
         name, *rest = line.split(maxsplit=1) if has_name else ("status", line)
         if (name := name.lower()) not in SYNTAX:
-            raise MonarchError(f"%monarch has no command {name!r}. {arguments.suggest(name, SYNTAX)} See %monarch?")
+            advice = arguments.suggest("%monarch", name, SYNTAX)
+            raise MonarchError(f"%monarch has no command {name!r}. {advice} See %monarch?")
         syntax = SYNTAX[name]
         parsed = arguments.parse(f"%monarch {name}", "".join(rest), syntax.options, takes_code=name == "peek")
         if len(parsed.words) not in syntax.word_counts:
@@ -120,6 +121,8 @@ class Commands:
 
     @_command("restart [NAME] [--ranks SEL]", _RANKS, most=1)
     def _restart(self, parsed: Arguments) -> None:
+        if (name := _name(parsed)) and re.fullmatch(r"[0-9,:-]+", name) and not session.find(name):
+            raise MonarchError(f"No mesh here is named {name}. To replace some ranks: %monarch restart --ranks {name}")
         mesh, ranks, began = _mesh(parsed), parsed.options.get("ranks"), time.monotonic()
         mesh.restart(ranks=ranks)
         which = f"{name_ranks(ranks.resolve(mesh.extent))} of " if ranks else ""

@@ -21,7 +21,7 @@ from monarch_magics.arguments import Kind
 from monarch_magics.auto import AutoMode
 from monarch_magics.commands import REMOTE_OPTIONS, SYNTAX
 
-_CELL_MAGIC = re.compile(r"\s*%%(remote|local)\b(.*)\n")
+_CELL_MAGIC = re.compile(r"(?:\s*#.*\n)*\s*%%(remote|local)\b(.*)\n")
 _OUR_LINE = re.compile(r"\s*(%%remote|%remote|%monarch)\s(.*)")
 _MAGIC_NAME = re.compile(r"\s*%%?\w*")
 _LEVELS = ["debug", "info", "warning", "error", "critical"]

@@ -1,4 +1,4 @@
-"""After a `NameError`: the line to type, if the name exists on the other side."""
+"""After a name or a magic was not found: what to type, if it exists on the other side."""
 
 import contextlib
 import re
@@ -11,6 +11,7 @@ from monarch_kernel import session
 from monarch_kernel.errors import MonarchError, RemoteError
 
 _UNDEFINED = re.compile(r"^(?:\[[\d,-]+\] )?NameError: name '(\w+)' is not defined", re.MULTILINE)
+_OUR_MAGIC = re.compile(r"UsageError: \w+ magic (?:function )?`(%+(?:monarch|remote|local))` not found")
 
 
 def add_to_remote_error(error: RemoteError, shell: Any, mesh_name: str | None) -> None:
@@ -23,6 +24,8 @@ def add_to_remote_error(error: RemoteError, shell: Any, mesh_name: str | None) -
             else:
                 line = f"%monarch push {name}{option}"
             error.report += f"\n`{name}` is defined in the kernel. To have it on the ranks: {line}"
+    if magic := _OUR_MAGIC.search(error.report):
+        error.report += f"\n{magic[1]} works only in the kernel. Put it in a cell of its own."
 
 
 def after_local_cell(result: Any) -> None:

@@ -43,7 +43,10 @@ class ValueMesh(MeshView, Generic[T]):
         return ((Point(at, self.extent), value) for at, value in enumerate(self.values()))
 
     def __getitem__(self, rank: int) -> T:
-        return self._by_rank[self._shape.ranks[rank]]
+        try:
+            return self._by_rank[self._shape.ranks[rank]]
+        except IndexError:
+            raise IndexError(f"This ValueMesh holds {len(self)} values, numbered from 0, so none is {rank}.") from None
 
     def __iter__(self) -> Iterator[tuple[Point, T]]:
         return self.items()

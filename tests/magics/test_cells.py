@@ -55,6 +55,13 @@ def test_options_and_code_are_taken_as_typed(mesh):
         ("%remote --mesh other x = 2", "There is no mesh named 'other'. Yours are: shared-one."),
         ("%remote --ranks", "--ranks needs a value"),
         ("%%remote 0\nx = 2", "does not understand '0'"),
+        ("%%remote -t 0\nx = 2", "has no option -t. Ranks are chosen with --ranks."),
+        ("%%remote --noblock\nx = 2", "--bg returns at once."),
+        ("%monarch start -n 4", "has no option -n. Give the size by itself"),
+        ("%monarch start --nproc_per_node=4", "Give the size by itself"),
+        ("%monarch start --nnodes 2", "`hosts=2 gpus=8 --on slurm`"),
+        ("%monarch scatter x", "`%monarch push NAME --scatter`"),
+        ("%monarch restart 1", "To replace some ranks: %monarch restart --ranks 1"),
         ("%monarch strat 4", "Did you mean start?"),
         ("%monarch start 2", "already running, with gpus=4, not gpus=2. End it with `%monarch stop shared-one`"),
         ("%monarch start 4 --env A=1", "other --env settings"),
@@ -81,6 +88,21 @@ def test_a_mistake_gets_one_message_and_changes_nothing(mesh, line, message):
     assert message in result.error
     assert "Traceback" not in result.error
     assert (mesh.ok("%remote x").shown, mesh.value("x")) == (["[0-3] 1"], 0)
+
+
+def test_comments_may_stand_above_a_cell_magic(mesh):
+    assert mesh.ok("# Train.\n\n  # On one rank.\n%%remote --ranks 1\nrank").shown == ["[1] 1"]
+    mesh.ok("%monarch auto on")
+    assert mesh.ok("# Here.\n%%local\n6 * 7").shown == ["42"]
+
+
+def test_a_magic_of_the_kernels_in_a_remote_cell_says_where_it_belongs(mesh):
+    for line in ("%monarch status", "%remote rank"):
+        assert "works only in the kernel" in mesh.fails(f"%%remote\n{line}").error
+
+
+def test_a_pull_from_some_ranks_explains_its_numbering(mesh):
+    assert "holds 2 values, numbered from 0" in mesh.fails("%monarch pull rank --ranks 2,3\nrank[3]").error
 
 
 def test_without_a_mesh(kernel):
@@ -141,6 +163,12 @@ def test_auto_mode(mesh):
     assert mesh.ok("%%remote --ranks 1 --local\nprint(x)").stdout == "[1] 0\nkernel\n"
     mesh.ok("%monarch auto off")
     assert mesh.ok("x, z").shown == ["('kernel', 'KERNEL')"]
+
+
+def test_auto_mode_leaves_strings_and_the_bodies_of_magics_whole(mesh):
+    mesh.ok("%monarch auto on")
+    assert mesh.ok("%%sh\necho before\nexit\necho after").stdout == "[0-3] before\n"
+    assert mesh.ok("f'''{rank // 4}\n%monarch stop\nexit()\n'''").shown == [r"[0-3] '0\n%monarch stop\nexit()\n'"]
 
 
 def test_help_has_examples(kernel):

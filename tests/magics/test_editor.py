@@ -22,6 +22,7 @@ def answered(ask):
 def test_tab_asks_the_side_that_will_run_the_code(kernel):
     for typed, expected in {
         "%%remote\nx = only_": ["%%remote\nx = only_there"],
+        "# Why.\n%%remote\nonly_": ["# Why.\n%%remote\nonly_there"],
         "%%remote --ranks 1\nonly_o^ + 1": ["%%remote --ranks 1\nonly_one + 1"],
         "%%remote\nonly_there.unsqueeze_^()": ["%%remote\nonly_there.unsqueeze_()"],
         "x = 1\n%remote --ranks 0 print(only_": ["x = 1\n%remote --ranks 0 print(only_there"],

@@ -11,7 +11,7 @@ import mmap
 import os
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from monarch.runtime import memory
 from monarch.runtime.messages import Wire
@@ -21,6 +21,7 @@ from monarch.runtime.tensors import Span
 SHARED_FROM = 256 << 10
 _MOST_SEGMENTS = 32
 _IDLE_SECONDS = 5.0
+_MOST_VIEWS_A_CALL = 1024  # IOV_MAX
 CAN_SHARE = hasattr(os, "memfd_create")
 
 
@@ -32,8 +33,13 @@ class Segment:
         self.pages = mmap.mmap(self.descriptor, size)
         self.readers: list[str] = []
         self.idle_since = 0.0
+        self._is_new = True
 
-    def write(self, parts: Iterable[memoryview]) -> None:
+    def write(self, parts: Sequence[memoryview]) -> None:
+        if self._is_new:  # Filling new pages through the mapping takes twice as long, in page faults.
+            self._is_new = False
+            _move(os.pwritev, self.descriptor, parts)
+            return
         offset = 0
         for part in parts:
             self.pages[offset : offset + len(part)] = part
@@ -51,6 +57,10 @@ class SegmentPool:
         self._address = address
         self._segments: dict[int, Segment] = {}
         self._changed = threading.Condition()
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._segments
 
     def pack(self, payload: Payload, receivers: Sequence[str]) -> Wire:
         """Copy a payload, so that later changes to the value do not reach the receivers."""
@@ -153,7 +163,7 @@ def unpack(wire: Wire) -> Payload:
             view[:] = data
     else:
         with open_segment(*source[1:]) as descriptor:
-            _read(descriptor, views)
+            _move(os.preadv, descriptor, views)
     return Payload(views[0], buffers[1:])
 
 
@@ -168,12 +178,15 @@ def open_segment(pid: int, number: int, inode: int) -> Iterator[int]:
         os.close(descriptor)
 
 
-def _read(descriptor: int, views: Iterable[memoryview]) -> None:
-    offset = 0
-    for view in views:
-        while view:  # One read moves 2 GiB at most.
-            count = os.preadv(descriptor, [view], offset)
-            if not count:
-                raise EOFError("the shared memory ended before the message did")
-            view = view[count:]
-            offset += count
+def _move(call: Callable[[int, list[memoryview], int], int], descriptor: int, views: Sequence[memoryview]) -> None:
+    """Read or write the views whole, from the start of a file. One call moves 2 GiB at most."""
+    left, at, offset = [view for view in views if view], 0, 0
+    while at < len(left):
+        if not (count := call(descriptor, left[at : at + _MOST_VIEWS_A_CALL], offset)):
+            raise EOFError("the shared memory ended before the message did")
+        offset += count
+        while count and count >= len(left[at]):
+            count -= len(left[at])
+            at += 1
+        if count:
+            left[at] = left[at][count:]

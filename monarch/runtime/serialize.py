@@ -5,8 +5,9 @@ import importlib
 import io
 import pickle
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Sequence
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -15,6 +16,7 @@ from monarch.runtime import definitions
 from monarch.runtime.tensors import Span, TensorReducer
 
 _SCALARS = frozenset({type(None), bool, int, float})
+_CLOUDPICKLES_REDUCERS, _REGISTERED_REDUCERS = cloudpickle.Pickler.dispatch_table.maps
 
 
 class Payload:
@@ -74,7 +76,10 @@ def dump(value: Any, *, to_cpu: bool = False, receiver_has: Collection[str] = ()
         return Payload(pickle.dumps(value, 5))
     stream = io.BytesIO()
     buffers = _Buffers()
-    (_DeferringPickler if defer_torch else _Pickler)(stream, buffers, to_cpu, receiver_has).dump(value)
+    pickler = (_DeferringPickler if defer_torch else _Pickler)(stream, buffers, to_cpu, receiver_has)
+    pickler.dump(value)
+    if buffers.parts and pickler.tensors:
+        pickler.tensors.close_gaps()
     return Payload(stream.getvalue(), buffers.parts)
 
 
@@ -119,19 +124,29 @@ class _Buffers:
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, buffers: _Buffers, to_cpu: bool, receiver_has: Collection[str]) -> None:
+        # It is looked up for every object, and a miss in cloudpickle's ChainMap costs more than pickling one.
+        self.dispatch_table = {**_REGISTERED_REDUCERS, **_CLOUDPICKLES_REDUCERS}
         super().__init__(file, protocol=5, buffer_callback=buffers.add)
         self._buffers = buffers
         self._receiver_has = receiver_has
-        self._tensors = TensorReducer(to_cpu) if hasattr(sys.modules.get("torch"), "TypedStorage") else None
+        self._array = getattr(sys.modules.get("numpy"), "ndarray", None)
+        self.tensors = TensorReducer(to_cpu) if hasattr(sys.modules.get("torch"), "nn") else None
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is Span:
+        kind = type(value)
+        if kind is Span:
             self._buffers.next_span = value
             return _same, (pickle.PickleBuffer(bytearray()),)
-        if type(value) is CodeType:
+        if self.tensors and kind in self.tensors.kinds:
+            return self.tensors.reduce(value)
+        if kind is OrderedDict and not vars(value):  # A module has a dozen, and their own method is slow.
+            return kind, (), None, None, iter(value.items())
+        if kind is self._array:
+            return _reduce_array(value)
+        if kind is CodeType:
             return definitions.reduce_code(value)
-        if self._tensors and (reduced := self._tensors.reduce(value)) is not NotImplemented:
-            return reduced
+        if kind is not FunctionType and not issubclass(kind, type):
+            return NotImplemented
         reduced = super().reducer_override(value)
         return reduced if reduced is NotImplemented else definitions.reduce(value, reduced, self._receiver_has)
 
@@ -169,6 +184,14 @@ class _DeferredModule:
         while self._imports:
             importlib.import_module(self._imports.pop())
         return importlib.import_module(self._name)
+
+
+def _reduce_array(array: Any) -> Any:
+    """NumPy would put an array with gaps into the stream, which copies it three more times."""
+    if array.flags.forc or array.dtype.hasobject:
+        return NotImplemented
+    widest_first = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
+    return NotImplemented if array.transpose(widest_first).flags.c_contiguous else array.copy().__reduce_ex__(5)
 
 
 def _same(span: Span) -> Span:

@@ -1,12 +1,18 @@
 """Arguments and results are values, whichever way they travel."""
 
+import copyreg
+import os
+from collections import OrderedDict
+
 import numpy as np
 import psutil
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from monarch.actor import Actor, endpoint
-from monarch.runtime import bulk
+from monarch.runtime import bulk, tensors
 from monarch.runtime.node import local_node
 from monarch.runtime.serialize import dump
 from tests.support import wait_until
@@ -66,7 +72,7 @@ def test_views_and_tied_weights_stay_tied_and_can_be_resized(keeper, size):
 def test_unusual_tensors_and_buffers(keeper):
     labelled = torch.ones(2)
     labelled.note = "mine"
-    tensors = [
+    unusual = [
         torch.rand(5, 3).bfloat16()[1:, ::2],
         torch.tensor(True),
         torch.empty(0, 3),
@@ -75,8 +81,8 @@ def test_unusual_tensors_and_buffers(keeper):
         labelled,
     ]
     others = [torch.eye(3).to_sparse(), torch.empty(2, device="meta"), b"x" * 1_000_000, np.arange(9)[::2]]
-    *arrived, sparse, meta, data, array = round_trip(keeper, [*tensors, *others])
-    for got, sent in zip(arrived, tensors, strict=True):
+    *arrived, sparse, meta, data, array = round_trip(keeper, [*unusual, *others])
+    for got, sent in zip(arrived, unusual, strict=True):
         assert (got.dtype, got.stride(), got.tolist()) == (sent.dtype, sent.stride(), sent.tolist())
     assert arrived[-1].note == "mine"
     assert torch.equal(sparse.to_dense(), torch.eye(3))
@@ -86,6 +92,109 @@ def test_unusual_tensors_and_buffers(keeper):
 def test_a_small_view_does_not_bring_its_whole_storage():
     (span,) = dump(torch.zeros(1_000_000)[500_000:500_010]).buffers
     assert len(span.view()) < 200
+
+
+def as_received(value):
+    pool = bulk.SegmentPool("")
+    try:
+        return bulk.unpack(pool.pack(dump(value), ["receiver"])).load()
+    finally:
+        pool.release("receiver")
+        pool.trim(idle_seconds=0)
+
+
+def size_sent(value):
+    return sum(len(span.view()) for span in dump(value).buffers)
+
+
+@pytest.mark.parametrize("wrap", [lambda view: view, torch.nn.Parameter])
+def test_a_view_that_is_mostly_gaps_travels_without_them(keeper, wrap):
+    base = torch.rand(1000, 500)
+    for view in map(wrap, [base[:, 3], base.t()[10:20], base[::7, 5:6].expand(-1, 9)]):
+        arrived = round_trip(keeper, view)
+        assert torch.equal(arrived, view)
+        assert (type(arrived), arrived.requires_grad) == (type(view), view.requires_grad)
+        assert size_sent(view) <= view.nbytes
+
+
+def test_a_view_with_gaps_stays_tied_to_others_of_its_storage(keeper):
+    base = torch.zeros(1000, 500)
+    for sent in ([base[:, 3], base[7]], [base[7], base[:, 3]]):
+        row, column = sorted(round_trip(keeper, sent), key=len)
+        row[3] = 1
+        assert column.nonzero().tolist() == [[7]]
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(
+    st.lists(st.tuples(st.integers(1, 4), st.sampled_from([0, 1, 2, 3, 9, 40, 41, 200])), max_size=4),
+    st.integers(0, 70),
+    st.sampled_from([torch.bool, torch.bfloat16, torch.float32, torch.int64, torch.complex128]),
+)
+def test_any_layout_keeps_its_values_and_which_elements_are_the_same(axes, offset, dtype):
+    size, stride = [count for count, _ in axes], [step for _, step in axes]
+    base = torch.randn(3000, generator=torch.Generator().manual_seed(offset)).relu().to(dtype)
+    sent = base.as_strided(size, stride, offset)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tensors, "_GAPS_FROM", 0)
+        arrived = as_received(sent)
+    assert arrived.dtype == dtype
+    assert torch.equal(arrived, sent)
+    places = [torch.arange(3000).as_strided(size, each.stride()).flatten().tolist() for each in (sent, arrived)]
+    assert len(set(places[0])) == len(set(places[1])) == len(set(zip(*places, strict=True)))
+
+
+def test_arrays_with_gaps_travel_out_of_band():
+    base = np.arange(24_000.0).reshape(20, 30, 40)
+    for array in [base[:, ::2], base[::-1], base.T[1:, 1:], np.broadcast_to(base[0], base.shape)]:
+        arrived = as_received(array)
+        assert np.array_equal(arrived, array)
+        assert arrived.flags.writeable
+        assert len(dump(array).stream) < 1000
+    for array in [base.transpose(1, 0, 2), base.astype(object)[::2], base.astype("M8[s]")[::2]]:
+        arrived, again = as_received([array, array])
+        assert np.array_equal(arrived, array)
+        assert arrived is again
+
+
+def test_a_model_of_many_small_tensors_keeps_its_ties_hooks_and_metadata(keeper):
+    model = torch.nn.Sequential(*(torch.nn.Linear(12, 12) for _ in range(600)))  # More than one system call takes.
+    model[1].weight = model[0].weight
+    model[2].bias.requires_grad_(False)
+    model[3].bias.note = "mine"
+    model.register_forward_hook(lambda _module, _inputs, output: output * 2)
+    copy, state = round_trip(keeper, (model, model.state_dict()))
+    assert type(state) is OrderedDict
+    assert state._metadata == model.state_dict()._metadata
+    torch.testing.assert_close(state, model.state_dict(), rtol=0, atol=0)
+    assert torch.equal(copy(torch.ones(12)), model(torch.ones(12)))
+    assert copy[1].weight is copy[0].weight
+    assert copy[5].weight.data_ptr() == state["5.weight"].data_ptr()
+    assert [each.requires_grad for each in copy.parameters()] == [each.requires_grad for each in model.parameters()]
+    assert copy[3].bias.note == "mine"
+
+
+def test_reducers_that_are_registered_late_are_used(monkeypatch):
+    monkeypatch.setitem(copyreg.dispatch_table, range, lambda each: (list, (tuple(each),)))
+    assert as_received(range(2)) == [0, 1]
+
+
+@pytest.mark.parametrize("most", [1, 7, 64, 10_000])
+def test_a_read_that_stops_short_is_continued(tmp_path, most):
+    """As one does at 2 GiB."""
+
+    def read_some(descriptor, views, offset):
+        room, shortened = most, []
+        for view in views:
+            shortened.append(view[:room])
+            room -= len(shortened[-1])
+        return os.preadv(descriptor, shortened, offset)
+
+    views = [memoryview(bytearray(size)) for size in (0, 64, 3, 0, 100, 89)]
+    (tmp_path / "data").write_bytes(bytes(range(256)))
+    with open(tmp_path / "data") as file:
+        bulk._move(read_some, file.fileno(), views)
+    assert b"".join(views) == bytes(range(256))
 
 
 def test_shared_memory_is_reused_and_then_given_back(keeper):

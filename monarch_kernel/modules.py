@@ -26,7 +26,7 @@ def version_of(path: str) -> Version | None:
 
 
 def watch_imports() -> None:
-    """On a rank: note the version of each of the user's files as it is imported."""
+    """For a rank: note the version of each of the user's files as it is imported."""
     get_code = importlib.machinery.SourceFileLoader.get_code
 
     def get_code_and_note(loader: importlib.machinery.SourceFileLoader, name: str) -> CodeType | None:
@@ -40,6 +40,11 @@ def watch_imports() -> None:
     for path in filter(is_users, reloading.imported()):  # On a user's own procs, actors may have come first.
         if version := version_of(path):
             _note(path, version)
+
+
+def report_again() -> None:
+    """For a new mesh on procs that have had one."""
+    _unreported.update(_loaded)
 
 
 def take_news() -> dict[str, Version | None]:

@@ -51,6 +51,9 @@ from monarch_kernel.shell import shell
 
 _TELL_OF_TEXTS_EVERY = 64
 
+# Here, so that the fork server does it once. A look at every module would cost each rank 13 MB of shared pages.
+modules.watch_imports()
+
 
 class Identity(NamedTuple):
     host: str
@@ -74,7 +77,7 @@ class Rank(Actor):
         os.environ.update(rank_variables(by_host if is_real else point, *store_at))
         importlib.invalidate_caches()  # The user's modules may have been copied here since the fork server looked.
         publisher.prepare_libraries()
-        modules.watch_imports()
+        modules.report_again()
         if self._threads:
             torch.set_num_threads(self._threads)
         device = torch.device("cuda", by_host["gpus"]) if self._uses_gpus else torch.device("cpu")

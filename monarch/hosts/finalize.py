@@ -9,9 +9,11 @@ import atexit
 import contextlib
 import gc
 import io
+import logging
 import os
 import sys
 import threading
+import weakref
 from typing import NoReturn
 
 from monarch.logs.tagging import flush_streams
@@ -22,12 +24,19 @@ _THREAD_SECONDS = 0.75
 _exiting = threading.Lock()
 
 
+def disown_finalizers() -> None:
+    """In a fork server: its objects are not for each proc to clear away. Those of torch would take 30 ms in each."""
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False
+
+
 def exit_proc() -> NoReturn:
     _exiting.acquire()
     try:
         joiner = threading.Thread(target=_join_threads, daemon=True)
         joiner.start()
         joiner.join(_THREAD_SECONDS)
+        _skip_unread_report()
         atexit._run_exitfuncs()
         if threading.current_thread() is threading.main_thread():
             vars(sys.modules["__main__"]).clear()
@@ -45,6 +54,13 @@ def _join_threads() -> None:
     for thread in threading.enumerate():
         if not thread.daemon and thread is not threading.main_thread():
             thread.join()
+
+
+def _skip_unread_report() -> None:
+    """torch imports a library to lay out its compile times, which takes 50 ms, even if they are not logged."""
+    report = getattr(sys.modules.get("torch._dynamo.utils"), "dump_compile_times", None)
+    if report and not logging.getLogger(report.__module__).isEnabledFor(logging.INFO):
+        atexit.unregister(report)
 
 
 def _close_files() -> None:

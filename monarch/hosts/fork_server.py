@@ -14,7 +14,7 @@ import sys
 from multiprocessing.connection import Connection, wait
 from typing import NoReturn
 
-from monarch.hosts import family, interpreter, proc
+from monarch.hosts import family, finalize, interpreter, proc
 from monarch.hosts.protocol import EXITED, STARTED, pipe_path
 
 
@@ -25,6 +25,8 @@ def main(descriptor: int, folder: str, preload: list[str]) -> NoReturn:
     proc.prepare_streams()
     for module in (*preload, proc.DEBUGGER_HOOK):
         importlib.import_module(module)
+    finalize.disown_finalizers()
+    sys.path_importer_cache.clear()  # Its listings of folders would go stale, and refreshing them unshares 2 MB.
     gc.freeze()
     server = _Server(Connection(descriptor))
     try:

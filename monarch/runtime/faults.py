@@ -77,7 +77,7 @@ def unhandled_fault_hook(failure: MeshFailure) -> None:
     """
     with _lock:
         _unreceived.faults[failure] = time.monotonic() + _PATIENCE_SECONDS
-        local_node().ticking.add(_unreceived)
+        local_node().keep_ticking(_unreceived)
 
 
 def settle_at_exit() -> None:

@@ -36,6 +36,8 @@ from monarch.runtime.transport import Transport
 logger = logging.getLogger("monarch")
 
 _TICK_SECONDS = 0.25
+# With nothing to look after. The ticks of 256 idle procs would otherwise add up to 1% of a core.
+_RESTING_SECONDS = 60
 _CLOSING_SECONDS = 1.0
 
 
@@ -52,7 +54,7 @@ class Sink:
         """An actor that this process has called will reply no more."""
 
     def tick(self) -> None:
-        """Called a few times a second, while the sink is in `Node.ticking`."""
+        """Called a few times a second, from `Node.keep_ticking` until the sink leaves `Node.ticking`."""
 
 
 class Node:
@@ -81,6 +83,7 @@ class Node:
         self._routing = threading.RLock()
         self._tick_seconds = tick_seconds
         self._open = True
+        self._is_resting = False
         self._transport = Transport(address)
         self._transport.inbox.rcvtimeo = int(tick_seconds * 1000)
         self._thread = threading.Thread(target=self._serve, name="monarch-receiver", daemon=True)
@@ -159,16 +162,28 @@ class Node:
     def watch_process(self, address: str, process: ProcessId) -> None:
         """Notice the end of a process that no agent reports on. If it is an agent, its procs end with it."""
         self._polled[address] = process
+        self._end_rest()
+
+    def keep_ticking(self, sink: Sink) -> None:
+        self.ticking.add(sink)
+        self._end_rest()
 
     def close(self) -> None:
         for finish in reversed(self.on_close):
             finish()
         self.segments.wait_until_read(_CLOSING_SECONDS)
         self._open = False
-        self._transport.send(self.address, Release(0, ""))  # Any message wakes the thread.
+        self._wake()
         self._thread.join()
         self._transport.close(_CLOSING_SECONDS)
         self.segments.trim(idle_seconds=0)
+
+    def _wake(self) -> None:
+        self._transport.send(self.address, Release(0, ""))  # Any message wakes the thread.
+
+    def _end_rest(self) -> None:
+        if self._is_resting:
+            self._wake()
 
     def _may_connect(self, address: str) -> bool:
         if address in self.ended:
@@ -186,14 +201,25 @@ class Node:
         next_tick = 0.0
         while self._open:
             try:
-                if (message := receive()) is not None:
+                message = receive()
+                if not (is_quiet := message is None):
                     handlers[type(message)](message)
                     del message  # It may be large, and the next one far off.
                 if clock() >= next_tick:
                     next_tick = clock() + self._tick_seconds / 2
                     self._tick()
+                    if self._choose_pace(is_quiet):
+                        next_tick = 0.0
             except Exception:  # Callbacks run here. If the thread ended, every caller would wait for ever.
                 logger.exception("A message to %s could not be handled", self.address)
+
+    def _choose_pace(self, is_quiet: bool) -> bool:
+        """Rest if a whole tick has brought no message, and there is nothing to look after. Returns whether it does."""
+        self._is_resting = is_quiet  # Ahead of the look, so that whoever adds something after it wakes this thread.
+        if self.ticking or self._polled or not self.segments.is_empty:
+            self._is_resting = False
+        self._transport.inbox.rcvtimeo = int(1000 * (_RESTING_SECONDS if self._is_resting else self._tick_seconds))
+        return self._is_resting
 
     def _tick(self) -> None:
         self.segments.trim()

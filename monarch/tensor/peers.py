@@ -169,7 +169,7 @@ class Peers(Sink):
             self._running.update(joined)
             self._review()
         if runs_users_code:
-            self._node.ticking.add(self)
+            self._node.keep_ticking(self)
         for connection in joined.values():
             connection.connect()
 

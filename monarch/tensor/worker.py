@@ -35,7 +35,7 @@ class Worker(Actor):
         self._interpreter = Interpreter(engine, rank, gpus[rank])
         _share_cores(self._instance.origin.procs)
         self._watch = _ClientWatch(client, self._end_without_client)
-        local_node().ticking.add(self._watch)
+        local_node().keep_ticking(self._watch)
 
     @endpoint
     def run(self, batch: int, instructions: list[Instruction | int]) -> Any:

@@ -3,14 +3,16 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import psutil
 import pytest
 
-from monarch.actor import Actor, SupervisionError, endpoint, this_host
+from monarch.actor import Actor, SupervisionError, current_rank, endpoint, this_host
 from monarch.hosts.client import host_client
 from monarch.runtime.addresses import runtime_root
+from monarch.runtime.node import Node, Sink
 from tests.support import is_alive, lines_of, run_script, wait_until
 
 SCRIPT = """
@@ -69,7 +71,6 @@ def test_procs_can_be_new_interpreters(spawn_procs, monkeypatch):
 def test_stopping_ends_a_proc_as_python_does(spawn_procs, tmp_path):
     def leave_things_open():
         import atexit
-        import threading
         from concurrent.futures import ThreadPoolExecutor
 
         sys.kept = [open(tmp_path / "plain", "w"), gzip.open(tmp_path / "zipped", "wt"), ThreadPoolExecutor()]  # noqa: SIM115
@@ -90,6 +91,50 @@ def test_stopping_ends_a_proc_as_python_does(spawn_procs, tmp_path):
         runner.run.call_one(int).get()
     with pytest.raises(RuntimeError, match="already been stopped"):
         procs.spawn("late", Runner).initialized.get()
+
+
+def test_a_proc_runs_its_own_finalizers_and_not_those_of_the_fork_server(spawn_procs, tmp_path):
+    import torch  # noqa: F401  So that the server imports it.
+
+    def finalize():
+        import weakref
+
+        due = sum(each.atexit for each in weakref.finalize._registry)
+        weakref.finalize(sys, (tmp_path / "finalized").touch)
+        return due, len(weakref.finalize._registry)
+
+    procs = spawn_procs()
+    ((due, known),) = run_on(procs, finalize)
+    procs.stop().get()
+    assert due == 0 < known - 1
+    assert (tmp_path / "finalized").exists()
+
+
+def test_torchs_compile_times_are_laid_out_only_if_they_are_logged(spawn_procs, tmp_path):
+    import torch._dynamo  # noqa: F401
+
+    def watch_report():
+        utils, rank = sys.modules["torch._dynamo.utils"], current_rank().rank
+        utils.compile_times = lambda **_: (tmp_path / str(rank)).touch()
+        utils.log.setLevel(["WARNING", "INFO"][rank])
+
+    procs = spawn_procs(gpus=2)
+    run_on(procs, watch_report)
+    procs.stop().get()
+    assert [path.name for path in tmp_path.iterdir()] == ["1"]
+
+
+def test_a_resting_node_ticks_again_for_whoever_needs_it():
+    node, ticked = Node(str(runtime_root() / "resting"), tick_seconds=0.01), threading.Event()
+    sink = Sink()
+    sink.tick = ticked.set
+    node.start()
+    wait_until(lambda: node._is_resting)
+    node.keep_ticking(sink)
+    assert ticked.wait(30)
+    node.ticking.discard(sink)
+    wait_until(lambda: node._is_resting)
+    node.close()
 
 
 def test_stopping_a_mesh_ends_its_daemons_and_no_others(spawn_procs):

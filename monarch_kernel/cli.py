@@ -1,23 +1,13 @@
-"""The `monarch` command."""
+"""The `monarch` command. Each subcommand imports what it needs, so that the others do not wait for that."""
 
-import json
 import sys
-import tempfile
-from importlib import resources
-from pathlib import Path
 from typing import Any
 
 import click
 
 import monarch
-from monarch.hosts.interfaces import LOOPBACK
-from monarch.hosts.worker import Worker
-from monarch.links import key
 from monarch.links.endpoint import DEFAULT_PORT, Endpoint
-from monarch.logs import catalog, query
-from monarch_kernel import logs, registry, session, tables
 from monarch_kernel.errors import MonarchError
-from monarch_kernel.link import Link
 
 
 class _Commands(click.Group):
@@ -60,6 +50,8 @@ def debug(name: str | None) -> None:
 @main.command()
 def ps() -> None:
     """List your meshes on this machine."""
+    from monarch_kernel import registry, tables
+
     click.echo(tables.mesh_table(registry.live()))
 
 
@@ -73,6 +65,9 @@ def ps() -> None:
 @click.option("--times", is_flag=True, help="Show when each line was written.")
 def show_logs(name: str | None, follow: bool, times: bool, **filters: str | None) -> None:
     """Print the log of a mesh or script, running or ended. Without NAME, list the logs."""
+    from monarch.logs import catalog, query
+    from monarch_kernel import logs, tables
+
     if name is None:
         if follow or any(filters.values()):
             raise click.UsageError("Name the log. `monarch logs` lists them.")
@@ -89,6 +84,9 @@ def show_logs(name: str | None, follow: bool, times: bool, **filters: str | None
 @click.argument("name")
 def stacks(name: str) -> None:
     """Show where each rank of a mesh is, without disturbing it."""
+    from monarch_kernel import registry
+    from monarch_kernel.link import Link
+
     link = Link(registry.find(name))
     click.echo(link.answer(link.coordinator.stacks.call_one()))
 
@@ -97,6 +95,8 @@ def stacks(name: str) -> None:
 @click.argument("name")
 def stop(name: str) -> None:
     """End a mesh. Its variables are lost."""
+    from monarch_kernel import session
+
     click.echo(f"Stopped {session.stop(name)}.")
 
 
@@ -108,6 +108,10 @@ def stop(name: str) -> None:
 @click.option("--timeout-sec", type=click.FloatRange(0, min_open=True), help="End after this long with no client.")
 def worker(addr: str | None, port: int, timeout_sec: float | None) -> None:
     """Offer this host to notebooks and scripts that have your key."""
+    from monarch.hosts.interfaces import LOOPBACK
+    from monarch.hosts.worker import Worker
+    from monarch.links import key
+
     try:
         wanted = Endpoint(LOOPBACK, port) if addr is None else Endpoint.parse(addr)
         serving = Worker(key.load(), timeout_sec)
@@ -134,6 +138,11 @@ def doctor() -> None:
 @click.option("--name", default="monarch", show_default=True, help="To have one for each environment.")
 def install_kernel(sys_prefix: bool, prefix: str | None, name: str) -> None:
     """Offer this environment's Monarch kernel to a Jupyter that is installed elsewhere."""
+    import json
+    import tempfile
+    from importlib import resources
+    from pathlib import Path
+
     from jupyter_client.kernelspec import KernelSpecManager
 
     spec = json.loads(resources.files("monarch_kernel").joinpath("kernel.json").read_text())

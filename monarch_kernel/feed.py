@@ -9,8 +9,7 @@ from typing import Any
 
 from monarch.logs import bars
 from monarch.logs.format import STDERR, Chunk
-from monarch.logs.listen import ROUND_SECONDS
-from monarch.logs.merge import Block
+from monarch.logs.merge import ROUND_SECONDS, Block
 from monarch.logs.printer import join
 from monarch.logs.trim import where_in_log
 from monarch.runtime.messages import Output, Unfinished

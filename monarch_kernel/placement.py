@@ -19,8 +19,9 @@ from monarch.runtime.messages import Environment
 from monarch.runtime.shape import Extent
 from monarch_kernel.errors import MonarchError
 from monarch_kernel.protocol import Cluster, MeshSpec, Origin
+from monarch_kernel.tables import describe_sizes
 
-_PRELOAD = ("monarch_kernel.inspection",)
+_PRELOAD = ("monarch_kernel.inspection", "monarch_kernel.coordinator")
 _LETTING_GO_SECONDS = 15.0
 
 
@@ -76,10 +77,6 @@ def origin_for(spec: MeshSpec, hosts: Sequence[int] = ()) -> Iterator[Origin]:
 def local_environment(spec: MeshSpec) -> Environment:
     """The kernel's environment as it is now, with the mesh's own variables if its ranks are here."""
     return environment.current(_PRELOAD, local_variables(spec.threads) | ({} if spec.cluster else spec.variables))
-
-
-def describe_sizes(extent: Extent | Mapping[str, int]) -> str:
-    return " ".join(f"{label}={extent[label]}" for label in extent)
 
 
 def describe_request(cluster: Cluster | None) -> str:

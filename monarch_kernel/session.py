@@ -19,9 +19,9 @@ from monarch_kernel.coordinator import Coordinator
 from monarch_kernel.errors import MonarchError
 from monarch_kernel.link import ONE_PROC, Link
 from monarch_kernel.mesh import Mesh
-from monarch_kernel.placement import describe_sizes
 from monarch_kernel.protocol import MeshSpec, Origin
 from monarch_kernel.registry import Record
+from monarch_kernel.tables import describe_sizes
 
 BACKENDS = ("auto", "gloo", "nccl", "none")
 

@@ -1,17 +1,25 @@
 """The tables that the magics and the command line both print."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from monarch.logs import store
 from monarch.logs.catalog import Log
 from monarch.runtime.messages import VERSION
 from monarch.runtime.shape import Extent, Point
-from monarch_kernel.placement import describe_sizes
-from monarch_kernel.protocol import MeshInfo, RankStatus
 from monarch_kernel.registry import Record
+
+if TYPE_CHECKING:  # `monarch ps` would otherwise load the whole runtime.
+    from monarch_kernel.protocol import MeshInfo, RankStatus
+
+
+def describe_sizes(extent: Extent | Mapping[str, int]) -> str:
+    return " ".join(f"{label}={extent[label]}" for label in extent)
 
 
 def describe_mesh(info: MeshInfo) -> str:

@@ -32,7 +32,9 @@ def test_imports_point_down():
     ("module", "heavy"),
     [
         ("monarch.actor", {"torch", "IPython"}),
-        ("monarch_kernel.cli", {"torch", "IPython"}),
+        ("monarch_kernel.session", {"torch", "IPython"}),
+        ("monarch_kernel.cli", {"zmq", "psutil"}),
+        ("monarch_kernel.tables, monarch_kernel.logs", {"zmq", "asyncio"}),
         ("monarch_magics", {"torch"}),
     ],
 )

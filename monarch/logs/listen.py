@@ -5,9 +5,6 @@ from collections.abc import Callable
 from monarch.runtime.messages import Output, OutputTaken
 from monarch.runtime.node import Node
 
-ROUND_SECONDS = 0.1
-"""How often mergers are asked for their lines."""
-
 _ACKNOWLEDGE_EVERY = 256 << 10
 
 

@@ -11,6 +11,9 @@ from typing import NamedTuple
 from monarch.logs.format import NO_RANK
 from monarch.runtime.selector import label_of
 
+ROUND_SECONDS = 0.1
+"""How often mergers are asked for their lines."""
+
 _Ranks = tuple[int, ...]
 
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from monarch.logs import bars, terminal
 from monarch.logs.format import STDERR, STDOUT, Chunk
-from monarch.logs.listen import ROUND_SECONDS, Listeners
-from monarch.logs.merge import Block, StreamMerger
+from monarch.logs.listen import Listeners
+from monarch.logs.merge import ROUND_SECONDS, Block, StreamMerger
 from monarch.logs.terminal import write
 from monarch.logs.trim import Allowance, Shown, Trimmer, where_in_log
 from monarch.runtime.messages import Output

@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 from monarch.logs import store
 from monarch.logs.format import NOTICE, Chunk
-from monarch.logs.listen import ROUND_SECONDS
-from monarch.logs.merge import Block, StreamMerger
+from monarch.logs.merge import ROUND_SECONDS, Block, StreamMerger
 from monarch.logs.reader import LogReader
 
 

@@ -9,7 +9,8 @@ from monarch_kernel import session, tables
 
 _BANNER = f"""Monarch Notebook {monarch.__version__}
   %remote STMT       run a line on every rank    %monarch auto on   send every line there
-  %%remote           run a block on every rank   %monarch?          help"""
+  %%remote           run a block on every rank   %monarch?          help
+  A block ends with two empty lines."""
 
 
 def run(size: int | None, attach: str | None) -> None:

@@ -50,7 +50,8 @@ def copy_state(
 
 
 def schedulers_of(optimizer: Optimizer) -> dict[Any, LRScheduler]:
-    found = [each for each in stamps.instances(LRScheduler) if getattr(each, "optimizer", None) is optimizer]
+    whole = [each for each in stamps.instances(LRScheduler) if hasattr(each, "optimizer")]
+    found = [each for each in whole if model_hooks.unwrapped(each.optimizer) is model_hooks.unwrapped(optimizer)]
     return stamps.by_name(found, lambda each: type(each).__name__)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from monarch.collectives import c10d_hooks
+from monarch.collectives import accelerate_hooks, c10d_hooks
 from monarch.collectives.world import World
 
 _init, _destroy = dist.init_process_group, dist.destroy_process_group
@@ -30,6 +30,7 @@ class DefaultGroup:
 
         c10d_hooks.replace_function("init_process_group", init_process_group)
         c10d_hooks.replace_function("destroy_process_group", destroy_process_group)
+        accelerate_hooks.distribute_on_cpu(lambda: self._home() is not None)
 
     def create(self, backend: str | None, keys: str = "") -> None:
         """Create the mesh's group for real. `keys` must differ from that of any earlier call."""

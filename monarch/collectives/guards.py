@@ -9,6 +9,8 @@ import torch
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.optim import Optimizer
 
+from monarch.collectives import model_hooks
+
 
 class OutOfStep(RuntimeError):
     """A model or optimizer may differ between ranks in a way that could not be mended."""
@@ -106,7 +108,7 @@ def trust(*subjects: torch.nn.Module | Optimizer) -> None:
     """Let models and optimizers that raise `OutOfStep` be used as they are."""
     for subject in subjects:
         # A compiled model wraps the one that is guarded.
-        for part in subject.modules() if isinstance(subject, torch.nn.Module) else [subject]:
+        for part in subject.modules() if isinstance(subject, torch.nn.Module) else [model_hooks.unwrapped(subject)]:
             if guard := _refusals.pop(part, None):
                 guard.disarm()
 

@@ -1,4 +1,4 @@
-"""Every use of the private API of DDP, FSDP2 and GradScaler. `tests/collectives/test_hooks.py` pins each."""
+"""Every use of the private API of DDP, FSDP2, optimizers and GradScaler, pinned by tests/collectives/test_hooks.py."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.optim import Optimizer
 
 from monarch.collectives import c10d_hooks
 
@@ -46,6 +47,16 @@ def fsdp_parameters(model: Any) -> list[torch.Tensor]:
 def fsdp_unsharded_parameters(model: Any) -> list[torch.Tensor]:
     params = [param for group in _param_groups(model) for param in group.fsdp_params]
     return [param._unsharded_param for param in params if hasattr(param, "_unsharded_param")]
+
+
+def is_wrapper(optimizer: Optimizer) -> bool:
+    """Accelerate's, Lightning's and others are subclasses that skip the constructor, and so take no hooks."""
+    return "_optimizer_load_state_dict_post_hooks" not in vars(optimizer)
+
+
+def unwrapped(optimizer: Optimizer) -> Optimizer:
+    inner = [each for each in vars(optimizer).values() if isinstance(each, Optimizer)]
+    return unwrapped(inner[0]) if inner and is_wrapper(optimizer) else optimizer
 
 
 def is_scaler_mid_step(scaler: Any) -> bool:

@@ -53,6 +53,10 @@ class Survey(NamedTuple):
     optimizers: dict[Hashable, OptimizerState]
     scalers: dict[Hashable, tuple[dict[str, Any], bool]]
     """The state of each GradScaler, and whether it is in the middle of a step."""
+    accumulation: tuple[int, bool]
+    """Where Accelerate is between two steps."""
+    epochs: dict[Hashable, int]
+    """Of Accelerate's data loaders."""
 
 
 @dataclass
@@ -65,7 +69,12 @@ class Repairs:
     copy_from: dict[Hashable, int] = field(default_factory=dict)
     distrust: dict[Hashable, str] = field(default_factory=dict)
     scalers: dict[Hashable, dict[str, Any]] = field(default_factory=dict)
+    epochs: dict[Hashable, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def restarts_iteration(self) -> bool:
+        return bool(self.partial_gradients or self.copy_from)
 
     def __bool__(self) -> bool:
         return any(vars(self).values())
@@ -95,6 +104,7 @@ def plan(surveys: Mapping[int, Survey], selected: Collection[int], reconnected: 
         members = next(iter(states.values())).members
         if states.keys() == set(members) and states.keys() <= set(selected):
             _plan_optimizer(repairs, name, states, is_uneven)
+    _plan_accelerate(repairs, surveys)
     _plan_scalers(repairs, surveys)
     repairs.notes = list(dict.fromkeys(repairs.notes))
     return repairs
@@ -137,14 +147,25 @@ def _plan_optimizer(repairs: Repairs, name: Hashable, states: dict[int, Optimize
         )
 
 
+def _plan_accelerate(repairs: Repairs, surveys: Mapping[int, Survey]) -> None:
+    if len({survey.accumulation for survey in surveys.values()}) > 1:
+        repairs.partial_gradients |= _all_models(surveys)
+    for name, epochs in _across({rank: survey.epochs for rank, survey in surveys.items()}):
+        if len(set(epochs.values())) > 1:
+            repairs.epochs[name] = max(epochs.values())
+
+
 def _plan_scalers(repairs: Repairs, surveys: Mapping[int, Survey]) -> None:
-    models = {name for survey in surveys.values() for name in survey.models}
-    is_restarting = bool(repairs.partial_gradients or repairs.copy_from)
+    is_restarting = repairs.restarts_iteration
     for name, scalers in _across({rank: survey.scalers for rank, survey in surveys.items() if survey.models}):
         first, *others = scalers.values()
         if any(each != first for each in others) or (is_restarting and first[1]):
             repairs.scalers[name] = first[0]  # Any scale is right, so long as all ranks have the same.
-            repairs.partial_gradients |= models
+            repairs.partial_gradients |= _all_models(surveys)
+
+
+def _all_models(surveys: Mapping[int, Survey]) -> set[Hashable]:
+    return {name for survey in surveys.values() for name in survey.models}
 
 
 def _distrust(repairs: Repairs, name: Hashable, why: str) -> None:

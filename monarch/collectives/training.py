@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.optim import Optimizer, lr_scheduler
 
-from monarch.collectives import guards, model_hooks, stamps
+from monarch.collectives import accelerate_hooks, guards, model_hooks, stamps
 from monarch.collectives.copying import copy_state, find_scalers, schedulers_of
 from monarch.collectives.repair import ModelState, OptimizerState, Repairs, Survey, replaced_reason
 from monarch.collectives.steps import StepLog, checksum, parameters_of, sample
@@ -37,6 +37,7 @@ class Training:
         composite = (lr_scheduler.SequentialLR, lr_scheduler.ChainedScheduler, lr_scheduler.ReduceLROnPlateau)
         for kind in (Optimizer, lr_scheduler.LRScheduler, *composite, torch.amp.GradScaler):
             stamps.stamp_instances(kind)
+        accelerate_hooks.stamp_loaders()
 
     def survey(self) -> Survey:
         models, optimizers = self._find()
@@ -48,6 +49,8 @@ class Training:
             {name: self._model_state(model, model in optimized) for name, model in models.items()},
             {name: self._optimizer_state(each, models) for name, each in trusted.items()},
             {name: (each.state_dict(), model_hooks.is_scaler_mid_step(each)) for name, each in find_scalers().items()},
+            accelerate_hooks.batches_accumulated(),
+            accelerate_hooks.epochs(),
         )
 
     def repair(self, repairs: Repairs) -> None:
@@ -64,6 +67,9 @@ class Training:
         for name, scaler in find_scalers().items() if repairs.scalers else ():
             if name in repairs.scalers:
                 model_hooks.load_scaler(scaler, repairs.scalers[name])
+        if repairs.restarts_iteration:
+            accelerate_hooks.restart_accumulation()
+        accelerate_hooks.set_epochs(repairs.epochs)
         for name, source in repairs.copy_from.items():
             if optimizer := optimizers.get(name):
                 holders = _holders(models.values(), optimizer)
@@ -100,7 +106,8 @@ class Training:
         inner = {id(part) for each in sharded for part in each.modules() if part is not each}
         roots = [each for each in sharded if id(each) not in inner or model_hooks.is_fsdp_root(each)]
         models: dict[Any, Any] = stamps.by_name([*ddp, *roots], _describe_model)
-        optimizers = [each for each in found if isinstance(each, Optimizer) and getattr(each, "param_groups", None)]
+        optimizers = [each for each in found if isinstance(each, Optimizer) and not model_hooks.is_wrapper(each)]
+        optimizers = [each for each in optimizers if getattr(each, "param_groups", None)]
 
         def describe(optimizer: Optimizer) -> Hashable:
             return (

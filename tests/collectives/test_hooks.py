@@ -24,7 +24,7 @@ def test_the_hooks_that_recovery_needs_exist():
 @pytest.mark.parametrize("module", [c10d_hooks, model_hooks])
 def test_torch_still_has_each_private_name(module):
     sources = [Path(distributed_c10d.__file__), Path(inspect.getfile(DistributedDataParallel))]
-    sources.append(Path(inspect.getfile(torch.amp.GradScaler)))
+    sources += [Path(inspect.getfile(kind)) for kind in (torch.amp.GradScaler, torch.optim.Optimizer)]
     sources += [
         *Path(_fully_shard.__file__).parent.parent.rglob("*.py"),
         Path(torch.__file__).parent / "_C/_distributed_c10d.pyi",

@@ -20,17 +20,23 @@ class _Watcher(importlib.abc.MetaPathFinder):
 
     def __init__(self, name: str, prepare: Callable[[ModuleType], None]) -> None:
         self._name, self._prepare = name, prepare
+        self._is_asking_others = False
 
     def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> Any:
-        if fullname != self._name:
+        """A search may fail, or only ask whether the module is installed, so this stays until it has been run."""
+        if fullname != self._name or self._is_asking_others:
             return None
-        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
-        spec: Any = importlib.util.find_spec(fullname)
+        self._is_asking_others = True
+        try:
+            spec: Any = importlib.util.find_spec(fullname)
+        finally:
+            self._is_asking_others = False
         if spec is not None:
             execute = spec.loader.exec_module
 
             def execute_and_prepare(module: ModuleType) -> None:
                 execute(module)
+                sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
                 self._prepare(module)
 
             spec.loader.exec_module = execute_and_prepare

@@ -22,7 +22,6 @@ from monarch.actor import (
 )
 from monarch.allocator import AllocConstraints, AllocSpec, LocalAllocator, ProcessAllocator
 from monarch.runtime.dispatch import local_dispatcher
-from monarch.runtime.messages import Spawn
 from monarch.runtime.node import local_node
 from tests.support import wait_until
 
@@ -114,16 +113,20 @@ def test_setup_may_be_async_or_take_the_context_and_its_error_is_reported(owned,
 
 
 def test_a_setup_that_fails_on_one_inside_proc_before_the_others_have_begun_is_reported(owned, monkeypatch):
-    send, groups = local_node().send, local_dispatcher()._groups
+    cast, groups = local_node().cast, local_dispatcher()._groups
+    earlier = set(groups)
 
-    def send_slowly(address, message):
-        if isinstance(message, Spawn) and message.position == 1:
-            wait_until(lambda: groups[message.group].setup_error)
-        send(address, message)
+    def cast_slowly(kind, mesh_id, receivers, shared):
+        first, second = receivers
+        cast(kind, mesh_id, [first], shared)
+        wait_until(lambda: any(groups[name].setup_error for name in set(groups) - earlier))
+        cast(kind, mesh_id, [second], shared)
 
-    monkeypatch.setattr(local_node(), "send", send_slowly)
+    with monkeypatch.context() as patch:
+        patch.setattr(local_node(), "cast", cast_slowly)
+        procs = owned(ProcMesh.from_alloc(LocalAllocator().allocate(TWO), setup=lambda: 1 / 0))
     with pytest.raises(ActorError, match="ZeroDivisionError"):
-        owned(ProcMesh.from_alloc(LocalAllocator().allocate(TWO), setup=lambda: 1 / 0)).initialized.get(30)
+        procs.initialized.get(30)
 
 
 def test_a_proc_that_dies_while_starting_gives_its_exit_code_and_traceback(owned):

@@ -138,8 +138,8 @@ class Foreman:
                 cause = "needs the other ranks" if failure.is_unmatched and is_partial else "failed"
                 summary = f"The setup cell that begins `{first_line}` {cause}"
                 advice = (
-                    f"{name_ranks(ranks).capitalize()} is running again, but has not run the rest of that cell or "
-                    f"later setup cells. Run what it lacks on all ranks, or with `--ranks {label_of(targets)}`."
+                    f"{name_ranks(ranks).capitalize()} restarted, but did not run the rest of that cell or later "
+                    f"setup cells. Run what is missing on all ranks, or with `--ranks {label_of(targets)}`."
                 )
                 return Report([], failure._replace(summary=summary, report=f"{summary}:\n{failure.report}\n{advice}"))
         return Report([], None)

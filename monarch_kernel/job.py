@@ -269,9 +269,9 @@ class Job:
             crew.stuck[rank] = self.cell.run
             self._replies[rank].when_done(lambda rank=rank: call_in_loop(loop, self._finish_late, rank))  # type: ignore[misc]
         self._stuck_report = (
-            f"{name_ranks(stuck).capitalize()} did not stop: it is in native code, or it caught the interrupt.\n"
+            f"{name_ranks(stuck).capitalize()} did not stop: native code is running, or the interrupt was caught.\n"
             f"{explain.stacks({rank: stacks.get(rank, ()) for rank in stuck}, {}, self.cell.filename)}\n"
-            f"It takes cells again when that ends. {crew.restart_advice()}"
+            f"Cells can run there again when that ends. {crew.restart_advice()}"
         )
 
     def _finish_late(self, rank: int) -> None:

@@ -60,7 +60,7 @@ class Recovery:
     def hold_groups(self) -> None:
         """Until every rank can take part again, each collective raises, and says why."""
         crew = self._crew
-        cause = "is dead" if crew.dead else "has not stopped"
+        cause = "did not stop" if not crew.dead else "is dead" if len(crew.dead) == 1 else "are dead"
         crew.release(f"{name_ranks(crew.dead or crew.stuck)} {cause}. {crew.restart_advice()}", close=True)
 
     async def run(self) -> list[str]:

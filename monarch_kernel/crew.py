@@ -90,6 +90,10 @@ class Crew:
     def living(self) -> list[int]:
         return [rank for rank in self.all if rank not in self.dead]
 
+    @property
+    def _per_host(self) -> int:
+        return len(self.all) // len(self.premises.agents)
+
     def processes(self) -> list[ProcessId]:
         found = []
         for rank in () if self.is_adopted or self.spec.cluster else self.living:
@@ -106,7 +110,7 @@ class Crew:
     async def launch(self, ranks: Sequence[int], origin: Origin) -> None:
         """Start processes for these ranks, in place of any that they have."""
         self.premises.take(origin)
-        agents, per_host = self.premises.agents, len(self.all) // len(self.premises.agents)
+        agents, per_host = self.premises.agents, self._per_host
         if self.procs:
             await self.stop(ranks, "restarted")
             self.procs = tuple(
@@ -203,9 +207,8 @@ class Crew:
         self.modules.forget(ranks)
         self.texts.keep_only((), ranks)
         is_whole = len(ranks) == len(self.all)
-        per_host = len(self.all) // len(self.premises.agents)
         if not self.identities:
-            self.backend, self.uses_gpus = await self.premises.choose_backend(per_host)
+            self.backend, self.uses_gpus = await self.premises.choose_backend(self._per_host)
         has_moved = await self.premises.serve_store(anew=is_whole)
         if not self.is_adopted:
             await self.premises.copy_modules()
@@ -213,7 +216,8 @@ class Crew:
             for known in (self.dead, self.stuck, self.last_stacks, self.last_output):
                 known.pop(rank, None)
             self.ledgers[rank] = Ledger()
-        arguments = (self.spec.extent, per_host, self.uses_gpus, None if self.spec.cluster else self.spec.threads)
+        threads = None if self.spec.cluster else self.spec.threads
+        arguments = (self.spec.extent, self._per_host, self.uses_gpus, threads)
         shape = Shape.whole(self.spec.extent).take(ranks)
         actor_mesh.spawn(
             self._actor_id, Rank, (arguments, {}), shape, self.procs, on_main_thread=True, root=local_node().address

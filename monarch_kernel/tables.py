@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from monarch.logs import store
 from monarch.logs.catalog import Log
+from monarch.runtime import columns
 from monarch.runtime.messages import VERSION
 from monarch.runtime.shape import Extent, Point
 from monarch_kernel.registry import Record
@@ -91,6 +92,4 @@ def _megabytes(size: int | None) -> str:
 
 
 def _table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    lines = [list(map(str, row)) for row in (heading, *rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    return columns.align([heading, *rows])

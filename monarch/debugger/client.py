@@ -4,11 +4,11 @@ from monarch.debugger.controller import DebugController
 from monarch.hosts.client import host_client
 from monarch.runtime import actor_mesh
 from monarch.runtime.context import root_address
-from monarch.runtime.shape import Extent, Shape
+from monarch.runtime.shape import ONE_PLACE
 
 
 def controller_at(address: str) -> DebugController:
-    return actor_mesh.spawn("debugger-0", DebugController, ((), {}), Shape.whole(Extent([], [])), [address])
+    return actor_mesh.spawn("debugger-0", DebugController, ((), {}), ONE_PLACE, [address])
 
 
 def debug_client() -> DebugController:

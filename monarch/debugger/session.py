@@ -24,6 +24,7 @@ from monarch.logs import tagging
 from monarch.runtime import addresses, frames
 from monarch.runtime.context import Context, Instance, context
 from monarch.runtime.errors import summarize
+from monarch.runtime.future import is_done_within
 from monarch.runtime.node import local_node
 from monarch.runtime.port import Port, open_port
 from monarch.runtime.queues import get_within
@@ -277,9 +278,8 @@ class RankDebugger(pdb.Pdb):
 
     def _fetch_source(self, filename: str) -> None:
         if not filename.startswith("<") and not linecache.getlines(filename):
-            arrived, reply = threading.Event(), self._controller.source.call_one(filename)
-            reply.when_done(arrived.set)
-            if arrived.wait(_CHECK_SECONDS) and (lines := reply.get()):
+            reply = self._controller.source.call_one(filename)
+            if is_done_within(reply, _CHECK_SECONDS) and (lines := reply.get()):
                 linecache.cache[filename] = (0, None, list(lines), filename)
 
     def _completions(self, text: str, frame: FrameType) -> list[str]:

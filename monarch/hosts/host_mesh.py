@@ -20,7 +20,7 @@ from monarch.runtime import future as futures
 from monarch.runtime.context import current_owner
 from monarch.runtime.future import Creation, Future
 from monarch.runtime.messages import Drain
-from monarch.runtime.shape import NO_DIMENSIONS, Extent, MeshView, Shape
+from monarch.runtime.shape import ONE_PLACE, Extent, MeshView, Shape
 
 
 class Folders(Protocol):
@@ -170,7 +170,7 @@ class HostMesh(MeshView, Creation):
 
 def this_host() -> HostMesh:
     """The machine that the caller runs on. It has no dimensions."""
-    return HostMesh(Shape.whole(NO_DIMENSIONS))
+    return HostMesh(ONE_PLACE)
 
 
 def attach_to_workers(

@@ -12,7 +12,7 @@ from monarch.hosts.change import Change
 from monarch.hosts.client import host_client
 from monarch.hosts.lease import Lease, start_inside, start_processes
 from monarch.hosts.setup import Setup
-from monarch.runtime import actor_mesh, addresses, calls
+from monarch.runtime import actor_mesh, addresses, calls, columns
 from monarch.runtime.actor import Actor
 from monarch.runtime.context import context
 from monarch.runtime.dispatch import local_dispatcher
@@ -21,7 +21,7 @@ from monarch.runtime.messages import SetLogLevel
 from monarch.runtime.node import local_node
 from monarch.runtime.port import Port
 from monarch.runtime.serialize import Payload, dump
-from monarch.runtime.shape import NO_DIMENSIONS, Extent, MeshView, Point, Shape
+from monarch.runtime.shape import ONE_PLACE, Extent, MeshView, Point, Shape
 
 if TYPE_CHECKING:
     from monarch.hosts.host_mesh import HostMesh
@@ -89,7 +89,7 @@ class ProcMesh(MeshView, Creation):
         from monarch.hosts.host_mesh import HostMesh  # Which is built on this class.
 
         agent = addresses.agent_of(self.addresses[0])
-        return HostMesh(Shape.whole(NO_DIMENSIONS), (agent,) if agent else ())
+        return HostMesh(ONE_PLACE, (agent,) if agent else ())
 
     def spawn(self, name: str, Class: type[A], *args: Any, **kwargs: Any) -> A:
         """Create `Class(*args, **kwargs)` on each proc. Returns an `ActorMesh`, typed as the class.
@@ -130,8 +130,7 @@ class ProcMesh(MeshView, Creation):
             raise ValueError(f"aggregate_window_sec must be a number of seconds, or None, not {aggregate_window_sec}.")
         if not isinstance(level, int) or not 0 <= level <= 255:
             raise ValueError(f"level must be a number from 0 to 255, such as logging.INFO, not {level!r}.")
-        if self._stopped:
-            raise RuntimeError(_STOPPED)
+        self._require_live()
         if self._group or not addresses.agent_of(self._procs[0]):  # They print as their process does.
             return Change([self.initialized])
         printing = host_client().set_printing(self._procs, self._shape.ranks, stream_to_client, aggregate_window_sec)
@@ -152,10 +151,8 @@ class ProcMesh(MeshView, Creation):
 
     def to_table(self) -> str:
         """Each proc's coordinates, and its rank in the whole mesh."""
-        rows = [[*self.extent, "rank"]]
-        rows += [[*map(str, Point(at, self.extent).values()), str(rank)] for at, rank in enumerate(self._shape.ranks)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
+        rows = ([*Point(at, self.extent).values(), rank] for at, rank in enumerate(self._shape.ranks))
+        return columns.align([[*self.extent, "rank"], *rows], str.rjust)
 
     def _device_mesh(self) -> Any:
         # By name, as the engine is built on this package.
@@ -173,14 +170,18 @@ class ProcMesh(MeshView, Creation):
     def _stopped(self) -> bool:
         return bool(self._lease and self._lease.stopped)
 
+    def _require_live(self) -> None:
+        if self._stopped:
+            raise RuntimeError(_STOPPED)
+
     def _own_lease(self) -> Lease:
         if not (self._is_owner and self._lease):
             raise ValueError("This ProcMesh is a slice or a copy. Only the one from spawn_procs can be stopped.")
         return self._lease
 
     async def __aenter__(self) -> Self:
-        if self._own_lease().stopped:
-            raise RuntimeError(_STOPPED)
+        self._own_lease()
+        self._require_live()
         self._times_entered += 1
         return self
 

@@ -1,14 +1,13 @@
 """What all launchers have in common."""
 
 import abc
-import contextlib
 import functools
 import json
 import re
 import sys
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from monarch.hosts import launched
 from monarch.hosts.attachment import Attachment
@@ -64,12 +63,12 @@ class Launcher(abc.ABC):
         attachment = Attachment(len(hosts))
         try:
             infos, said = futures.all_of(attachment.connect(self.start(attachment, hosts, needs))), ""
-            while not _is_done_within(infos, _STATE_SECONDS):
+            while not futures.is_done_within(infos, _STATE_SECONDS):
                 if (state := self.state()) and state != said:
                     tell(said := state)
             return Launched(attachment, infos.get())
         except BaseException:
-            _is_done_within(attachment.let_go("its hosts could not all be started"), _CANCEL_SECONDS)
+            futures.is_done_within(attachment.let_go("its hosts could not all be started"), _CANCEL_SECONDS)
             raise
 
 
@@ -132,9 +131,3 @@ def worker_command(python: str, *options: str) -> list[str]:
 
 def python_advice(python: str) -> str:
     return f"Each host needs monarch-notebook installed for {python}; --python names another Python."
-
-
-def _is_done_within(future: Future[Any], seconds: float) -> bool:
-    with contextlib.suppress(TimeoutError):
-        future.exception(seconds)
-    return future.done()

@@ -16,7 +16,7 @@ from monarch.runtime.node import Node, Sink, local_node, logger
 from monarch.runtime.port import Port
 from monarch.runtime.selector import name_ranks
 from monarch.runtime.serialize import Payload, dump_call
-from monarch.runtime.shape import NO_DIMENSIONS, Point, Shape
+from monarch.runtime.shape import ONE_PLACE, Point, Shape
 
 # Ranks that fail together answer within this time, and their caller needs no early warning.
 _TOGETHER_SECONDS = 0.2
@@ -218,7 +218,7 @@ def ping(target: Target, group: str) -> Future[None]:
 
 
 def single(name: str, address: str) -> Target:
-    return Target(name, Shape.whole(NO_DIMENSIONS), (address,))
+    return Target(name, ONE_PLACE, (address,))
 
 
 def only(values: dict[int, Any]) -> Any:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 from monarch.runtime.errors import MeshFailure
 from monarch.runtime.node import local_node
 from monarch.runtime.ownership import ROOT, Owner
-from monarch.runtime.shape import NO_DIMENSIONS, Dims, Extent, Point, Shape
+from monarch.runtime.shape import NO_DIMENSIONS, ONE_PLACE, Dims, Extent, Point, Shape
 
 _PROC_MESHES = "monarch.hosts.proc_mesh"
 """By name, as they are built on this package."""
@@ -74,7 +74,7 @@ class Instance:
     @property
     def origin(self) -> Origin:
         if not self.root:
-            return Origin(self.name, self.name, None, Shape.whole(NO_DIMENSIONS), (local_node().address,), "")
+            return Origin(self.name, self.name, None, ONE_PLACE, (local_node().address,), "")
         return _load_origin(self.pickled_origin)
 
     @functools.cached_property

@@ -10,11 +10,9 @@ from monarch.runtime.errors import MeshFailure
 from monarch.runtime.future import Future
 from monarch.runtime.node import local_node, logger
 from monarch.runtime.ownership import ROOT
-from monarch.runtime.shape import NO_DIMENSIONS, Shape
+from monarch.runtime.shape import ONE_PLACE
 
 A = TypeVar("A", bound=Actor)
-
-_ONE = Shape.whole(NO_DIMENSIONS)
 
 
 class _Controllers(Actor):
@@ -33,7 +31,7 @@ class _Controllers(Actor):
             if actor_class is first_class or actor_class.__qualname__ != first_class.__qualname__:
                 raise ValueError(f"The controller {name} has ended. {report}")
         mesh_id = actor_mesh.new_actor_id(name)
-        mesh = actor_mesh.spawn(mesh_id, actor_class, (args, kwargs), _ONE, [local_node().address], is_owned=True)
+        mesh = actor_mesh.spawn(mesh_id, actor_class, (args, kwargs), ONE_PLACE, [local_node().address], is_owned=True)
         self._spawned[name] = mesh_id, actor_class, mesh
         return mesh
 
@@ -48,5 +46,5 @@ class _Controllers(Actor):
 
 def get_or_spawn_controller(name: str, Class: type[A], *args: Any, **kwargs: Any) -> Future[A]:
     """The program's one actor of this name, from any process. The first caller's class and arguments are used."""
-    controllers = actor_mesh.spawn("controllers-0", _Controllers, ((), {}), _ONE, [root_address()])
+    controllers = actor_mesh.spawn("controllers-0", _Controllers, ((), {}), ONE_PLACE, [root_address()])
     return controllers.get_or_spawn.call_one(name, Class, args, kwargs)

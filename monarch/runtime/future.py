@@ -124,14 +124,8 @@ class Future(Generic[T]):
         if self.before_waiting:
             self.before_waiting(True)
         _warn_if_blocking_a_loop()
-        gate = threading.Lock()
-        gate.acquire()
-        self.when_done(gate.release)
-        if not _acquire(gate, timeout):
-            with self._lock:
-                if not self._settled:
-                    self._callbacks.remove(gate.release)
-                    raise TimeoutError(f"no result after {timeout} s")
+        if not is_done_within(self, timeout):
+            raise TimeoutError(f"no result after {timeout} s")
 
     def _read(self) -> BaseException | None:
         with self._reading:
@@ -226,11 +220,21 @@ def in_thread(work: Callable[[], T], name: str) -> Future[T]:
 
 def block_on(future: Future[T]) -> Future[T]:
     """Wait where the caller has no way to `await`, and so should not be told to. Returns the Future, done."""
+    is_done_within(future, None)
+    return future
+
+
+def is_done_within(future: Future[Any], seconds: float | None) -> bool:
+    """Wait, without reading the outcome."""
     gate = threading.Lock()
     gate.acquire()
     future.when_done(gate.release)
-    _acquire(gate, None)
-    return future
+    if _acquire(gate, seconds):
+        return True
+    with future._lock:
+        if not future._settled:
+            future._callbacks.remove(gate.release)
+        return future._settled
 
 
 def call_in_loop(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: object) -> None:

@@ -189,6 +189,10 @@ def _divide(label: str, size: int, names: Sequence[str], sizes: Mapping[str, int
     return [(name, sizes.get(name, size // known)) for name in names]
 
 
+ONE_PLACE = Shape.whole(NO_DIMENSIONS)
+"""Of a single host, proc or actor."""
+
+
 class MeshView(ABC):
     """Shape operations. Each returns a view of the same kind of mesh."""
 

@@ -1,6 +1,5 @@
 """A process group of the engine's own. torch does not list it, so it leaves the user's groups alone."""
 
-import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -58,9 +57,8 @@ class Connection:
     def connect(self) -> None:
         """On a spare thread, which is left behind if a member dies meanwhile."""
         if self._group is None:
-            made, done = futures.in_thread(self._create, "monarch-connect"), threading.Event()
-            made.when_done(done.set)
-            while not done.wait(_CHECK_SECONDS):
+            made = futures.in_thread(self._create, "monarch-connect")
+            while not futures.is_done_within(made, _CHECK_SECONDS):
                 self._activity.waits.check("connecting")
             self._group = made.get()
         self._activity.waits.check("connecting")

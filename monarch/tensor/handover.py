@@ -83,14 +83,13 @@ class CallEndpoint(HandOver):
 
     def run(self, rank: Interpreter, values: list[Any], ticket: int) -> Sequence[Any]:
         node, target, position = local_node(), self.target, self.positions[rank.rank]
-        reply_id, done = reply_id_of(ticket, position), threading.Event()
+        reply_id = reply_id_of(ticket, position)
         node.sinks[reply_id] = gather = calls.Gather(node, target, [position], calls.only)
         try:
             if report := local_dispatcher().has_ended(target.mesh_id, target.shape.ranks[position]):
                 raise SupervisionError(f"Endpoint call {target.name}() failed: {report}")
             super().run(rank, values, ticket)
-            gather.future.when_done(done.set)
-            while not done.wait(_CHECK_SECONDS):
+            while not futures.is_done_within(gather.future, _CHECK_SECONDS):
                 if rank.is_closed:
                     raise RuntimeError(_EXITED)
             result = gather.future.get()

@@ -107,8 +107,7 @@ def spawn_tensor_engine(procs: ProcMesh) -> DeviceMesh:
     """These procs as a home for tensors. All slices of a mesh share one engine, which starts on first use."""
     if not isinstance(procs, ProcMesh):
         raise TypeError(f"A tensor engine runs on a ProcMesh, as from `this_host().spawn_procs(...)`, not {procs!r}.")
-    if procs._stopped:
-        raise RuntimeError("`ProcMesh` has already been stopped")
+    procs._require_live()
     engine = engine_of(procs._procs, procs._group, procs._shape.root)
     if procs._lease:
         procs._lease.before_stop[engine.id] = engine.before_procs_stop

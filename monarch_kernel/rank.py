@@ -43,8 +43,9 @@ from monarch.runtime.frames import is_users, main_thread_frame
 from monarch.runtime.node import local_node
 from monarch.runtime.serialize import Payload
 from monarch.runtime.shape import Extent, Point
-from monarch_kernel import assistant, frames, modules, publisher, transfer
+from monarch_kernel import assistant, frames, loaders, modules, publisher, transfer
 from monarch_kernel.errors import MonarchError
+from monarch_kernel.installs import Installs
 from monarch_kernel.interrupts import Interrupter
 from monarch_kernel.protocol import Cell, Completing, Describing, Ending, Outcome, Probe, Problem
 from monarch_kernel.shell import shell
@@ -105,6 +106,7 @@ class Rank(Actor):
         faulthandler.enable(dumps)
         faulthandler.register(DUMP_SIGNAL, dumps)
         faulthandler.register(signal.SIGTERM, dumps, chain=True)
+        os.register_at_fork(after_in_child=lambda: _dump_elsewhere(dumps))
         return Identity(socket.gethostname(), os.getpid(), threading.get_ident())
 
     @endpoint
@@ -242,10 +244,11 @@ class Rank(Actor):
     def _begin(self, cell: Cell) -> None:
         tagging.begin_cell(cell.label)
         shell.display_pub.begin(cell.run)
-        shell.value = None
+        shell.value, shell.installs = None, Installs(self._world.store, cell.run)
         if shell.error is not None and not cell.is_post_mortem:
-            shell.error = None
-            gc.collect()  # An exception and its frames refer to each other.
+            with loaders.impatient() if isinstance(shell.error, KeyboardInterrupt) else contextlib.nullcontext():
+                shell.error = None
+                gc.collect()  # An exception and its frames refer to each other.
         for left_by_pdb in ("__return__", "__exception__"):
             shell.user_ns.pop(left_by_pdb, None)
         guards.sweep()
@@ -277,3 +280,10 @@ class Rank(Actor):
         trace, message = (trace, summary + rest) if found else (text + "\n", summary)
         place = frames.users_place(frames.stack_of_error(error))
         return Problem(ending, trace, message, place, self._world.activity.waits.abandoned)
+
+
+def _dump_elsewhere(dumps: int) -> None:
+    """In a forked child, whose last stack would be taken for the rank's."""
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), dumps, inheritable=False)
+    faulthandler.enable(2, all_threads=False)

@@ -23,6 +23,7 @@ from traitlets.config import Config
 
 from monarch.logs.tagging import flush_streams
 from monarch.runtime import sources
+from monarch_kernel.installs import Installs, is_install
 from monarch_kernel.protocol import Bundle
 from monarch_kernel.publisher import Publisher, portable
 
@@ -54,6 +55,7 @@ class RankShell(InteractiveShell):
     before_code: Callable[[], None]
     after_code: Callable[[], None]
     display_pub: Publisher
+    installs: Installs
 
     _source = ""
     _keeps_value = False
@@ -157,14 +159,8 @@ class RankShell(InteractiveShell):
     def system(self, cmd: str) -> None:
         """Run `!cmd` on the rank's own descriptors. Stop ends the command, all that it started, and the cell."""
         flush_streams()
-        command, program = self.var_expand(cmd, depth=1), os.environ.get("SHELL")
-        with subprocess.Popen(command, shell=True, executable=program, process_group=0) as process:
-            try:
-                self.user_ns["_exit_code"] = process.wait()
-            except KeyboardInterrupt:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                raise
+        command = self.var_expand(cmd, depth=1)
+        self.user_ns["_exit_code"] = self.installs.run(command, _call) if is_install(command) else _call(command)
 
     def ask_exit(self) -> None:
         raise SystemExit("a rank does not exit; `%monarch stop` ends the mesh")
@@ -196,6 +192,16 @@ class RankShell(InteractiveShell):
     def _ended_in_last_statement(self, error: BaseException) -> bool:
         lines = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_globals is self.user_ns]
         return bool(lines) and lines[0] >= ast.parse(self._source).body[-1].lineno
+
+
+def _call(command: str) -> int:
+    with subprocess.Popen(command, shell=True, executable=os.environ.get("SHELL"), process_group=0) as process:
+        try:
+            return process.wait()
+        except KeyboardInterrupt:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            raise
 
 
 def _run_without_loop(cell: Coroutine[Any, Any, ExecutionResult]) -> ExecutionResult:

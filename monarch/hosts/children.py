@@ -1,18 +1,34 @@
 """Letting multiprocessing's new interpreters, such as a DataLoader's workers, use what cells and scripts define.
 
-They would look for it in their own `__main__`, which is empty: a proc's has no file for them to import.
+They would look for it in their own `__main__`, which is empty: a proc's has no file for them to import. So what a
+child starts with is sent by value. A pool's tasks still name their function, and the child asks its parent for it.
 """
 
+import contextlib
+import functools
+import io
+import os
+import pickle
 import sys
+import threading
+import weakref
 from collections import ChainMap
+from collections.abc import Collection
 from multiprocessing import reduction
+from multiprocessing.connection import Connection, Pipe
 from multiprocessing.process import BaseProcess
-from types import FunctionType
-from typing import Any, BinaryIO
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, BinaryIO, NoReturn
 
 import cloudpickle
 
+from monarch.runtime import definitions
+from monarch.runtime.serialize import Call
+
 _plain_dump = reduction.dump
+
+# A child's end must stay open here until the child has started.
+_childrens_ends: weakref.WeakKeyDictionary[BaseProcess, Connection] = weakref.WeakKeyDictionary()
 
 
 def install() -> None:
@@ -20,38 +36,93 @@ def install() -> None:
 
 
 def _dump(value: object, file: BinaryIO, protocol: int | None = None) -> None:
-    if isinstance(value, BaseProcess):
-        pickler = _Pickler(file, protocol)
-        pickler.dump(_Arrival(value, pickler.definitions))
-    else:
+    if not isinstance(value, BaseProcess):
         _plain_dump(value, file, protocol)
+        return
+    ours, _childrens_ends[value] = Pipe()
+    threading.Thread(target=_answer, args=(ours,), name="monarch-definitions", daemon=True).start()
+    pickler = _Pickler(file, protocol)
+    # In this order: the list is filled while the process is pickled.
+    pickler.dump(Call(_arrive, (Call(_prepare_child, (_childrens_ends[value],)), value, pickler.named)))
+
+
+def _answer(child: Connection) -> None:
+    with child, contextlib.suppress(EOFError, OSError):
+        while True:
+            child.send_bytes(_pickle_definition(*child.recv()))
+
+
+def _pickle_definition(name: str, child_has: Collection[str]) -> bytes:
+    """Nothing, unless the name is that of a function or class."""
+    value = vars(sys.modules["__main__"]).get(name)
+    if not isinstance(value, type | FunctionType | definitions.CACHED):
+        return b""
+    try:
+        _Pickler(file := io.BytesIO(), None, child_has).dump(value)
+    except Exception as error:  # User code: the child raises it.
+        why = f"{name} cannot be sent to a process that is not forked, as it uses what cannot be pickled: {error}"
+        # A pool whose worker cannot load a task waits for ever, so a function fails only when it is called.
+        return pickle.dumps(Call(_refuse, (why,)) if isinstance(value, type) else functools.partial(_refuse, why))
+    return file.getvalue()
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: BinaryIO, protocol: int | None) -> None:
-        self.definitions: list[Any] = []
+    def __init__(self, file: BinaryIO, protocol: int | None, child_has: Collection[str] = ()) -> None:
+        self.named: list[Any] = []
+        self._child_has = child_has
         # multiprocessing's and torch's reducers hand over pipes and shared memory.
         theirs: Any = reduction.ForkingPickler(file).dispatch_table
         self.dispatch_table = ChainMap(theirs, cloudpickle.Pickler.dispatch_table)
         super().__init__(file, protocol)
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, type | FunctionType) and value.__module__ == "__main__":
-            self.definitions.append(value)
-        return super().reducer_override(value)
+        if type(value) is CodeType:
+            return definitions.reduce_code(value)
+        if type(value) is definitions.CACHED:
+            return definitions.reduce_cached(value)
+        if (reduced := super().reducer_override(value)) is NotImplemented:
+            return reduced
+        if value.__module__ == "__main__" and "." not in value.__qualname__:
+            self.named.append(value)
+        return definitions.reduce(value, definitions.without_globals(value, reduced, self._child_has), ())
 
 
-class _Arrival:
-    """The list is filled while the process is pickled, and is pickled after it."""
-
-    def __init__(self, process: BaseProcess, definitions: list[Any]) -> None:
-        self._arguments = process, definitions
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, self._arguments
+def _refuse(why: str, /, *_: object, **__: object) -> NoReturn:
+    raise pickle.PicklingError(why)
 
 
-def _arrive(process: BaseProcess, definitions: list[Any]) -> BaseProcess:
-    """Under their names, so that the child can send their instances back."""
-    vars(sys.modules["__main__"]).update({each.__name__: each for each in definitions if "." not in each.__qualname__})
+def _prepare_child(parent: Connection) -> None:
+    """Functions from cells share the child's `__main__`, so that a task sees the globals that an initializer set."""
+    install()
+    if not hasattr(sys.modules["__main__"], "__file__"):  # It holds multiprocessing's own names, such as `main`.
+        sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__main__")
+    names, pid, lock = vars(sys.modules["__main__"]), os.getpid(), threading.RLock()
+    asked: set[str] = set()
+
+    def take_missing(offered: dict[str, Any]) -> None:
+        names.update(offered | names)
+
+    def ask_parent(name: str) -> Any:
+        with lock:
+            if not name.startswith("__") and name not in asked and os.getpid() == pid:
+                parent.send((name, frozenset(names)))
+                if pickled := parent.recv_bytes():
+                    asked.add(name)
+                    previous = definitions.arrival.set(arrival)
+                    try:
+                        return names.setdefault(name, pickle.loads(pickled))
+                    finally:
+                        definitions.arrival.reset(previous)
+                        asked.discard(name)
+        raise AttributeError(f"No cell has defined a function or class {name!r}.")
+
+    names["__getattr__"] = ask_parent
+    definitions.arrival.set(arrival := definitions.Arrival(namespace=names, offer_globals=take_missing))
+
+
+def _arrive(_: None, process: BaseProcess, named: list[Any]) -> BaseProcess:
+    """Under their names, so that the child can send their instances back even if a later cell defines others."""
+    for definition in named:
+        vars(sys.modules["__main__"]).setdefault(definition.__name__, definition)
+    definitions.arrival.set(definitions.Arrival())
     return process

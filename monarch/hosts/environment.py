@@ -1,10 +1,15 @@
 """What a new proc inherits: on this machine from its spawner, and on another host mostly from the worker there."""
 
 import contextlib
+import functools
+import json
 import os
 import site
+import subprocess
 import sys
 from collections.abc import Iterable, Mapping
+
+import psutil
 
 from monarch.runtime import frames
 from monarch.runtime.messages import Additions, Environment
@@ -14,13 +19,36 @@ def current(preload: Iterable[str], overrides: Mapping[str, str] | None = None) 
     """What a proc that was started now, as a plain child, would inherit."""
     # Installing or removing a package changes its folder's time, and so retires the old fork server.
     folders = filter(os.path.isdir, [*site.getsitepackages(), site.getusersitepackages()])
+    package_times = tuple(os.stat(folder).st_mtime_ns for folder in folders)
     return Environment(
         variables=tuple(sorted({**os.environ, **(overrides or {})}.items())),
         directory=os.getcwd(),
-        path=tuple(map(str, sys.path)),
+        path=_with_new_folders(list(map(str, sys.path)), package_times),
         preload=tuple(preload),
-        package_times=tuple(os.stat(folder).st_mtime_ns for folder in folders),
+        package_times=package_times,
     )
+
+
+def _with_new_folders(path: list[str], package_times: tuple[int, ...]) -> tuple[str, ...]:
+    """`pip install -e`, or a first `--user`, adds a folder that only an interpreter that starts later would find."""
+    at = len(path)
+    for folder in reversed(_path_since_installing(package_times)):
+        if folder in path:
+            at = path.index(folder)
+        else:
+            path.insert(at, folder)
+    return tuple(path)
+
+
+@functools.lru_cache(1)
+def _path_since_installing(package_times: tuple[int, ...]) -> list[str]:
+    # The time at which a process started is only known to within a second.
+    if max(package_times, default=0) / 1e9 < psutil.Process().create_time() - 1:
+        return []
+    command = [sys.executable, "-P", "-c", "import json, sys; print(); print(json.dumps(sys.path))"]
+    printed = subprocess.check_output(command, env={**os.environ, "PYTHONPATH": ""}, stdin=subprocess.DEVNULL)
+    path: list[str] = json.loads(printed.splitlines()[-1])
+    return path
 
 
 def additions(

@@ -8,7 +8,9 @@ id here, and one that arrives where it is already known resolves to the known ob
 This is the only module that knows the layout of cloudpickle's reduce tuples.
 """
 
+import functools
 import marshal
+import sys
 import types
 import weakref
 from collections.abc import Callable, Collection
@@ -18,6 +20,8 @@ from typing import Any
 
 from monarch.runtime import sources
 from monarch.runtime.addresses import token
+
+CACHED: Any = type(functools.cache(int))
 
 _ids: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 _known: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
@@ -76,6 +80,26 @@ def reduce(definition: Any, by_value: tuple[Any, ...], receiver_has: Collection[
     if name in receiver_has:
         return _look_up, (name,)
     return _arrive, (name, make, arguments), (set_state, state), None, None, _finish
+
+
+def without_globals(definition: Any, by_value: tuple[Any, ...], names: Collection[str]) -> tuple[Any, ...]:
+    """For a receiver whose own `__main__` has these names, and is to be the globals of functions from ours."""
+    if isinstance(definition, types.FunctionType) and definition.__globals__.get("__name__") == "__main__":
+        carried = by_value[2][1]["__globals__"]
+        for name in carried.keys() & names:
+            del carried[name]
+    return by_value
+
+
+def reduce_cached(cached: Any) -> Any:
+    """What `functools.cache` makes is pickled by name, which is no use for one from a cell. Its cache stays here."""
+    if cached.__module__ != "__main__" and cached.__module__ in sys.modules:
+        return NotImplemented
+    return _cache, (cached.__wrapped__, cached.cache_parameters())
+
+
+def _cache(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
 
 
 def reduce_code(code: types.CodeType) -> Any:

@@ -91,14 +91,16 @@ def dump_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Payload:
 
 def dump_call(function: Callable[..., object], *args: object) -> Payload:
     """A payload whose value is what the function returns, or raises, when the payload is loaded."""
-    return dump(_Call(function, args))
+    return dump(Call(function, args))
 
 
 def dump_error(error: Exception) -> Payload:
     return dump_call(_raise, error)
 
 
-class _Call:
+class Call:
+    """Loading it calls the function."""
+
     def __init__(self, function: Callable[..., object], args: tuple[object, ...]) -> None:
         self._reduced = function, args
 
@@ -145,6 +147,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _reduce_array(value)
         if kind is CodeType:
             return definitions.reduce_code(value)
+        if kind is definitions.CACHED:
+            return definitions.reduce_cached(value)
         if kind is not FunctionType and not issubclass(kind, type):
             return NotImplemented
         reduced = super().reducer_override(value)

@@ -170,9 +170,11 @@ class Crew:
         option = "" if len(unable) == len(self.all) else f" --ranks {label_of(unable)}"
         return f"To replace {'it' if len(unable) == 1 else 'them'}: `%monarch restart{option}`."
 
-    async def probe(self, ranks: Sequence[int]) -> dict[int, Probe]:
+    async def probe(self, ranks: Sequence[int], measures_gpu: bool = False) -> dict[int, Probe]:
         """From the ranks that answer in time. One whose native code holds the GIL does not."""
-        answers = await answers_within(ranks, self.on(ranks).probe.call_each(), _ANSWER_SECONDS) if ranks else {}
+        answers = (
+            await answers_within(ranks, self.on(ranks).probe.call_each(measures_gpu), _ANSWER_SECONDS) if ranks else {}
+        )
         return {rank: answer.get() for rank, answer in answers.items() if not answer.exception()}
 
     async def find_doomed(self, finished: Collection[int], after_failure: bool) -> str | None:

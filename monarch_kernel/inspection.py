@@ -17,7 +17,7 @@ class Inspector:
 
     async def status(self) -> list[RankStatus]:
         crew = self._crew
-        probes, figures = await crew.probe(crew.living), await crew.measure()
+        probes, figures = await crew.probe(crew.living, measures_gpu=True), await crew.measure()
         rows = []
         for rank in crew.all:
             cpu, memory = figures.get(rank, (None, None))

@@ -18,7 +18,7 @@ from typing import NoReturn
 import torch.optim
 
 from monarch import collectives
-from monarch.collectives.group import Activity
+from monarch.collectives.activity import Activity
 from monarch.collectives.work import Waits
 from monarch_kernel.shell import INTERRUPTIBLE
 

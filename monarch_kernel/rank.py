@@ -81,22 +81,21 @@ class Rank(Actor):
         modules.report_again()
         if self._threads:
             torch.set_num_threads(self._threads)
-        device = torch.device("cuda", by_host["gpus"]) if self._uses_gpus else torch.device("cpu")
-        if self._uses_gpus:
-            torch.cuda.set_device(device)
+        if gpu := torch.device("cuda", by_host["gpus"]) if self._uses_gpus else None:
+            torch.cuda.set_device(gpu)
         shell.user_ns.update(
             rank=rank,
             world_size=self._extent.nelements,
             local_rank=int(os.environ["LOCAL_RANK"]),
             coords=dict(point),
-            device=device,
+            device=gpu or torch.device("cpu"),
             torch=torch,
             dist=dist,
         )
         scratch = os.path.join(
             os.path.dirname(addresses.path_of(local_node().address)), f"{context().actor_instance.mesh_id}-"
         )
-        self._world = World(rank, self._extent.nelements, store.connect(*store_at), epoch, scratch)
+        self._world = World(rank, self._extent.nelements, store.connect(*store_at), epoch, scratch, gpu)
         self._default_group = DefaultGroup(self._world)
         self._training = Training(self._world)
         self._interrupter = Interrupter(self._world.activity)
@@ -136,6 +135,7 @@ class Rank(Actor):
         if classes is not None:
             transfer.share_new_classes(shell.user_ns, classes, cell.token)
         self._world.is_replaying = False
+        self._world.end_batches()
         self._default_group.restore()
         flush_streams()
         display, shell.display = shell.display, None
@@ -190,11 +190,12 @@ class Rank(Actor):
         return self._training.distrust_shared_with(replaced)
 
     @control_endpoint
-    def probe(self) -> Probe:
+    def probe(self, measures_gpu: bool = False) -> Probe:
+        """Measuring holds the GIL until CUDA's allocator is free, which may be waiting for a stuck collective."""
         main = threading.main_thread().ident or 0
         stack = frames.stack_of(main_thread_frame())
         cpu_seconds = time.clock_gettime(time.pthread_getcpuclockid(main)) if sys.platform == "linux" else 0.0
-        gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+        gpus = range(torch.cuda.device_count()) if measures_gpu and torch.cuda.is_initialized() else ()
         gpu_bytes = sum(map(torch.cuda.memory_reserved, gpus)) if gpus else None
         return Probe(self._world.ledger(), stack, cpu_seconds, gpu_bytes, debugger.is_any_stopped())
 

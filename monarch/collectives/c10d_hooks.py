@@ -147,6 +147,36 @@ def connect_like(
     return {device: made[library] for device, library in libraries.items()}
 
 
+def connect_nccl(backends: dict[str, Any], gpu: torch.device | None) -> None:
+    """NCCL would connect at the first operation, and wait there for a failed rank where it cannot be aborted.
+
+    torch's own eager connection would make sends and receives wait their turn among the collectives.
+    """
+    if gpu and _is_nccl(backends.get("cuda")):
+        backends["cuda"].allreduce([torch.zeros(1, device=gpu)]).wait()
+        torch.cuda.current_stream(gpu).synchronize()
+
+
+def is_in_batch(group: dist.ProcessGroup) -> bool:
+    """As within `batch_isend_irecv`, whose operations are issued together at its end."""
+    return group in c10d._world.pg_coalesce_state
+
+
+def end_batches() -> bool:
+    """Returns whether any was open."""
+    groups = list(c10d._world.pg_coalesce_state)
+    c10d._world.pg_coalesce_state.clear()
+    for group in groups:
+        if _is_nccl(backends_of(group).get("cuda")):
+            with contextlib.suppress(RuntimeError):
+                group._end_coalescing(torch.device("cuda"))
+    return bool(groups)
+
+
+def _is_nccl(backend: Any) -> bool:
+    return type(_unwrapped(backend)).__name__ == "ProcessGroupNCCL"  # Builds for the CPU lack the class.
+
+
 def connect_unlisted(
     group: dist.ProcessGroup, spec: GroupSpec, store: dist.Store, interface: str, limit: timedelta
 ) -> None:
@@ -201,7 +231,7 @@ def swap_backends(group: dist.ProcessGroup, backends: dict[str, Any], swaps: int
 
 def close_backends(backends: list[Any]) -> None:
     """End the operations that are in flight, as far as the libraries can. Later ones raise."""
-    nccl = [each for each in map(_unwrapped, backends) if type(each).__name__ == "ProcessGroupNCCL"]
+    nccl = [each for each in map(_unwrapped, backends) if _is_nccl(each)]
     if nccl:
         # Aborting communicators one by one can hang.
         nccl[0]._group_start()

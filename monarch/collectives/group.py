@@ -1,8 +1,6 @@
 """One process group that is counted, and that keeps its identity when its connections are replaced."""
 
-import functools
 import threading
-import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -11,15 +9,17 @@ import torch
 import torch.distributed as dist
 
 from monarch.collectives import c10d_hooks
+from monarch.collectives.activity import Activity
 from monarch.collectives.board import Board, CollectiveMismatch
 from monarch.collectives.c10d_hooks import GroupSpec
 from monarch.collectives.ledger import ANY_SOURCE, Key, Op
-from monarch.collectives.work import Waits, Work
+from monarch.collectives.meeting import meet
+from monarch.collectives.work import Work
 
 CONNECT_TIMEOUT = timedelta(minutes=2)
 
 # Methods of ProcessGroup, with the names that users know them by.
-_COLLECTIVES = {
+_METHODS = {
     "all_reduce": ["allreduce", "allreduce_coalesced"],
     "all_gather": [
         "allgather",
@@ -39,61 +39,40 @@ _COLLECTIVES = {
     "all_to_all": ["alltoall", "alltoall_base", "all_to_all_single"],
     **{name: [name] for name in ("broadcast", "reduce", "gather", "scatter", "barrier")},
 }
-_POINT_TO_POINT = {name: getattr(dist.ProcessGroup, name) for name in ("send", "recv", "recv_anysource")}
+_COLLECTIVES = {
+    each: name for name, methods in _METHODS.items() for each in methods if hasattr(dist.ProcessGroup, each)
+}
+_POINT_TO_POINT = ("send", "recv", "recv_anysource")
+_UNTRACKED = {method: getattr(dist.ProcessGroup, method) for method in (*_COLLECTIVES, *_POINT_TO_POINT)}
 
 # Dropping a backend that has a stuck operation blocks, so those that were closed are kept for good.
 _closed_backends: list[object] = []
 
 
-class Activity:
-    """What the groups of one process have issued since they were last connected."""
-
-    def __init__(self) -> None:
-        self.waits = Waits()
-        self.counts: dict[Key, int] = {}
-        self.background: dict[Key, threading.Thread] = {}
-        self.last_issued = 0.0
-        self.stop_at_next = False
-        """Makes the cell's next operation raise KeyboardInterrupt."""
-        self.forbidden_threads: set[int] = set()
-        self._main_thread = threading.main_thread().ident
-
-    def admit(self, key: Key, name: str) -> None:
-        self.waits.check(name)
-        thread = threading.get_ident()
-        # Threads that C++ started, such as autograd's, work for the cell.
-        if thread == self._main_thread or threading.current_thread().name.startswith("Dummy"):
-            if self.stop_at_next:
-                self.stop_at_next = False
-                raise KeyboardInterrupt
-            self.background.pop(key, None)
-        elif thread in self.forbidden_threads:
-            raise RuntimeError(f"{name} cannot run here: it would pair with a collective of the running cell")
-        else:
-            self.background[key] = threading.current_thread()
-        self.last_issued = time.monotonic()
-
-    def count(self, key: Key, name: str) -> Op:
-        number = self.counts[key] = self.counts.get(key, 0) + 1
-        return Op(key, number, name)
-
-
 class Group:
     _inner: Any
     _works: dict[int, Work]
+    _pairs: set[tuple[int, ...]]
     _frozen: int | None
     _is_closed: bool
 
     def __init__(
-        self, spec: GroupSpec, rank: int, handle: dist.ProcessGroup, activity: Activity, board: Board | None = None
+        self,
+        spec: GroupSpec,
+        rank: int,
+        handle: dist.ProcessGroup,
+        activity: Activity,
+        board: Board | None = None,
+        place: dist.Store | None = None,
     ) -> None:
+        """`board` and `place`, where two members can meet, last as long as the connections."""
         self.spec, self.handle = spec, handle
         self.key = Key("collective", spec.name, spec.members)
         self.stale_reason: str | None = None
         self._rank, self._activity = rank, activity
         self._lock = threading.RLock()
         self._swaps = 0
-        self._use(c10d_hooks.backends_of(handle), board)
+        self._use(c10d_hooks.backends_of(handle), board, place)
         if isinstance(handle, GlooGroup):
             handle.tracked = self
 
@@ -115,19 +94,11 @@ class Group:
             self._works = _incomplete(self._works)
             return [work.op for work in self._works.values()]
 
-    def collective(self, method: str, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Work:
+    def collective(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Work:
+        name = _COLLECTIVES[method]
         self._admit(self.key, name)
         with self._lock:
-            number = self._raw_count() - self._not_collectives + 1
-            try:
-                if self._board:
-                    self._board.post(number, name, args)
-                inner = getattr(self._inner, method)(*args, **kwargs)
-            except Exception as error:
-                self._activity.waits.has_failed |= isinstance(error, CollectiveMismatch)
-                if self._board:
-                    self._board.retract(number)
-                raise
+            inner = self._post_and_issue(method, args, kwargs)
             op = Op(self.key, self._raw_count() - self._not_collectives, name)
             work = self._works[op.number] = Work(self._activity.waits, op, inner, self._forget)
             if not op.number % 256:
@@ -135,21 +106,42 @@ class Group:
         return work
 
     def point_to_point(self, method: str, tensors: Any, *peer_and_tag: int) -> dist.Work:
-        *peers, tag = peer_and_tag
-        peer = self.spec.members[peers[0]] if peers else ANY_SOURCE
-        name = "send" if method == "send" else "recv"
-        ends = (self._rank, peer) if method == "send" else (peer, self._rank)
-        key = Key(name, self.spec.name, self.spec.members, *ends, tag)
-        self._admit(key, name)
+        key = self._key_between(method, *peer_and_tag)
+        self._admit(key, key.kind)
         with self._lock:
             before = self._raw_count()
-            inner: dist.Work = _POINT_TO_POINT[method](self._inner, tensors, *peer_and_tag)
+            inner = _UNTRACKED[method](self._inner, tensors, *peer_and_tag)
             self._not_collectives += self._raw_count() - before
-            op = self._activity.count(key, name)
-        if not self.can_abandon_waits:
-            return inner
-        on_done = _once(self._attribute_source) if peer == ANY_SOURCE else _ignore
+            op = self._activity.count(key, key.kind)
+        on_done = _once(self._attribute_source) if key.source == ANY_SOURCE else _ignore
         return Work(self._activity.waits, op, inner, on_done)
+
+    # NCCL can block in the call that issues an operation, so these two hold no lock that a probe needs meanwhile.
+    # Within a batch they refuse nothing, which would leave it open.
+
+    def nccl_collective(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if c10d_hooks.is_in_batch(self.handle):
+            return _UNTRACKED[method](self.handle, *args, **kwargs)
+        self._admit(self.key, _COLLECTIVES[method])
+        if method == "allgather":  # NCCL takes parts of unequal sizes.
+            return _UNTRACKED[method](self.handle, *args, **kwargs)
+        return self._post_and_issue(method, args, kwargs)
+
+    def nccl_point_to_point(self, method: str, tensors: Any, *peer_and_tag: int) -> dist.Work:
+        if not all(tensor.is_cuda for tensor in tensors):  # It is for the group's gloo backend.
+            return self.point_to_point(method, tensors, *peer_and_tag)
+        key = self._key_between(method, *peer_and_tag[:-1], 0)  # NCCL ignores tags.
+        is_in_batch = c10d_hooks.is_in_batch(self.handle)
+        if not is_in_batch:
+            self._admit(key, key.kind)
+        op = self._activity.count(key, key.kind)
+        low, high = pair = tuple(sorted((key.source, key.destination)))
+        if self._place and not is_in_batch and 0 <= low < high and pair not in self._pairs:
+            # Two ranks get a communicator of their own at their first message, and wait for each other to make it.
+            meet(self._activity, op, dist.PrefixStore(f"pairs/{low}/{high}", self._place), 2)
+            self._pairs.add(pair)
+        work: dist.Work = _UNTRACKED[method](self.handle, tensors, *peer_and_tag)
+        return work
 
     def monitored_barrier(self, *args: Any, **kwargs: Any) -> None:
         """It blocks, and is made of sends and receives, unevenly across ranks."""
@@ -177,23 +169,45 @@ class Group:
         _closed_backends.append((self._inner, self._distinct))
         return self._distinct
 
-    def connect_again(self, store: dist.Store) -> dict[str, Any]:
+    def connect_again(self, store: dist.Store, gpu: torch.device | None) -> dict[str, Any]:
         """New backends, for `switch_to`. It blocks until every member has come, and changes nothing."""
-        return c10d_hooks.connect_like(self._backends, self.spec, self._rank, store, CONNECT_TIMEOUT)
+        backends = c10d_hooks.connect_like(self._backends, self.spec, self._rank, store, CONNECT_TIMEOUT)
+        c10d_hooks.connect_nccl(backends, gpu)
+        return backends
 
-    def switch_to(self, backends: dict[str, Any], board: Board | None) -> None:
+    def switch_to(self, backends: dict[str, Any], board: Board, place: dist.Store) -> None:
         c10d_hooks.set_timeout(backends, self.spec.timeout)
         # Past the last swap, the few operations that bypass a GlooGroup find a closed backend, and raise.
         if self._has_swaps_left():
             self._swaps = c10d_hooks.swap_backends(self.handle, backends, self._swaps)
-        self._use(backends, board)
+        self._use(backends, board, place)
+
+    def _post_and_issue(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        board, number = self._board, self._raw_count() - self._not_collectives + 1
+        try:
+            if board:
+                board.post(number, _COLLECTIVES[method], args)
+            return _UNTRACKED[method](self._inner, *args, **kwargs)
+        except Exception as error:
+            self._activity.waits.has_failed |= isinstance(error, CollectiveMismatch)
+            if board:
+                board.retract(number)
+            raise
+
+    def _key_between(self, method: str, *peer_and_tag: int) -> Key:
+        *peers, tag = peer_and_tag
+        peer = self.spec.members[peers[0]] if peers else ANY_SOURCE
+        if method == "send":
+            return Key("send", self.spec.name, self.spec.members, self._rank, peer, tag)
+        return Key("recv", self.spec.name, self.spec.members, peer, self._rank, tag)
 
     def _has_swaps_left(self) -> bool:
         return self._swaps + len(self._distinct) <= c10d_hooks.MOST_SWAPS
 
-    def _use(self, backends: dict[str, Any], board: Board | None) -> None:
+    def _use(self, backends: dict[str, Any], board: Board | None, place: dist.Store | None) -> None:
         with self._lock:
-            self._backends, self._board = backends, board
+            self._backends, self._board, self._place = backends, board, place
+            self._pairs = set()
             self._distinct = list({id(backend): backend for backend in backends.values()}.values())
             self._counted = self._distinct if c10d_hooks.has(*c10d_hooks.COUNTING) else []
             self._inner = c10d_hooks.plain_group(backends, self.handle) if self.can_abandon_waits else self.handle
@@ -261,31 +275,32 @@ class GlooGroup(dist.ProcessGroup):
 def _define_operations() -> None:
     """Under torch.compile, C++ calls these, and dynamo would try to trace them."""
 
-    def collective(method: str, name: str) -> Callable[..., Any]:
-        return lambda self, *args, **kwargs: self.tracked.collective(method, name, args, kwargs)
+    def collective(method: str) -> Callable[..., Any]:
+        return lambda self, *args, **kwargs: self.tracked.collective(method, args, kwargs)
 
     def point_to_point(method: str) -> Callable[..., Any]:
         return lambda self, *args: self.tracked.point_to_point(method, *args)
 
-    for name, methods in _COLLECTIVES.items():
-        for method in filter(functools.partial(hasattr, dist.ProcessGroup), methods):
-            setattr(GlooGroup, method, torch.compiler.disable(collective(method, name)))
-    for method in _POINT_TO_POINT:
-        setattr(GlooGroup, method, torch.compiler.disable(point_to_point(method)))
+    for method in _UNTRACKED:
+        define = collective if method in _COLLECTIVES else point_to_point
+        setattr(GlooGroup, method, torch.compiler.disable(define(method)))
 
 
 _define_operations()
 
 
-def count_point_to_point(find: Callable[[dist.ProcessGroup], Group | None]) -> None:
-    """Count the sends and receives of groups that are not a GlooGroup, which are those of NCCL."""
+def track_nccl_groups(find: Callable[[dist.ProcessGroup], Group | None]) -> None:
+    """torch batches operations only on a plain ProcessGroup, so those of NCCL cannot be of a subclass."""
 
-    def counted(method: str) -> Callable[..., Any]:
-        def issue(handle: dist.ProcessGroup, *args: Any) -> Any:
-            group = find(handle)
-            return group.point_to_point(method, *args) if group else _POINT_TO_POINT[method](handle, *args)
+    def tracked(method: str) -> Callable[..., Any]:
+        def issue(handle: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+            if (group := find(handle)) is None:
+                return _UNTRACKED[method](handle, *args, **kwargs)
+            if method in _COLLECTIVES:
+                return group.nccl_collective(method, args, kwargs)
+            return group.nccl_point_to_point(method, *args)
 
         return issue
 
-    for method in _POINT_TO_POINT:
-        setattr(dist.ProcessGroup, method, torch.compiler.disable(counted(method)))
+    for method in _UNTRACKED:
+        setattr(dist.ProcessGroup, method, torch.compiler.disable(tracked(method)))

@@ -3,16 +3,19 @@
 import contextlib
 import threading
 import zlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from monarch.collectives import c10d_hooks
+from monarch.collectives.activity import Activity
 from monarch.collectives.board import Board
 from monarch.collectives.c10d_hooks import PATIENCE, GroupSpec
-from monarch.collectives.group import CONNECT_TIMEOUT, Activity, GlooGroup, Group, count_point_to_point
+from monarch.collectives.group import CONNECT_TIMEOUT, GlooGroup, Group, track_nccl_groups
 from monarch.collectives.ledger import Key, Ledger, Op
+from monarch.collectives.meeting import meet
 from monarch.collectives.work import CollectiveAbandoned
 from monarch.runtime.frames import main_thread_frame
 
@@ -25,20 +28,22 @@ _FUTURE_WAITERS = ("_engine_run_backward", "wait", "wait_all")
 
 
 class World:
-    def __init__(self, rank: int, size: int, store: dist.Store, epoch: int, scratch: str) -> None:
-        """`scratch` begins the paths of files that the ranks share."""
+    def __init__(
+        self, rank: int, size: int, store: dist.Store, epoch: int, scratch: str, gpu: torch.device | None
+    ) -> None:
+        """`scratch` begins the paths of files that the ranks share. `gpu` is one that the rank has to itself."""
         self.rank, self.size, self.store = rank, size, store
         self.activity = Activity()
         self.groups: dict[str, Group] = {}
         self.is_replaying = False
         """Set while a replaced rank runs a cell by itself: `new_group` then finds the groups that it has joined."""
-        self._epoch, self._scratch = epoch, scratch
+        self._epoch, self._scratch, self._gpu = epoch, scratch, gpu
         self._released_epoch = -1
         self._connecting_store: dist.Store | None = None
         self._is_blind = not c10d_hooks.has(*c10d_hooks.COUNTING)
         self._closing = threading.Lock()
         self.adopt_others()
-        count_point_to_point(self.find)
+        track_nccl_groups(self.find)
         if not self._is_blind:
             self._torch_create = c10d_hooks.replace_group_creation(self._create)
 
@@ -56,6 +61,10 @@ class World:
             self.activity.counts[group.key] = group.issued()
             group.stale_reason = "This process group has been destroyed."
             del self.groups[group.spec.name]
+
+    def end_batches(self) -> None:
+        """A cell that fails within a batch leaves it open, and it would swallow all later operations."""
+        self.activity.waits.has_failed |= c10d_hooks.end_batches()
 
     def ledger(self) -> Ledger:
         """Safe on any thread."""
@@ -121,9 +130,9 @@ class World:
         """On a spare thread, which is left behind if a member dies meanwhile. It would keep its store busy."""
         store, self._connecting_store = self._connecting_store or self.store.clone(), None  # type: ignore[attr-defined]
         place, made = self._meeting_place(group.spec, 0), []
-        with self._board(place, group.spec, group.can_abandon_waits) as board:
+        with self._board(place, group.spec) as board:
             done = self.activity.waits.in_helper(
-                lambda: made.append(group.connect_again(dist.PrefixStore(place, store)))
+                lambda: made.append(group.connect_again(dist.PrefixStore(place, store), self._gpu))
             )
             finished = threading.Event()
             done.add_done_callback(lambda _: finished.set())
@@ -132,18 +141,17 @@ class World:
                     raise CollectiveAbandoned("another rank failed while the groups were being connected again")
         for error in done.value():
             raise error
-        group.switch_to(made[0], board)
+        group.switch_to(made[0], board, dist.PrefixStore(place, self.store))
         self._connecting_store = store
 
     @contextlib.contextmanager
-    def _board(self, place: str, spec: GroupSpec, is_wanted: bool) -> Iterator[Board | None]:
+    def _board(self, place: str, spec: GroupSpec) -> Iterator[Board]:
         """Around connecting a group, by the end of which every member has opened its board."""
-        board = Board(self._scratch + place.replace("/", "-"), spec.members, self.rank) if is_wanted else None
+        board = Board(self._scratch + place.replace("/", "-"), spec.members, self.rank)
         try:
             yield board
         finally:
-            if board:
-                board.unlink()
+            board.unlink()
 
     def _give_up(self, names: Collection[str]) -> None:
         for group in sorted((self.groups.pop(name) for name in names), key=lambda each: each.spec.is_default):
@@ -191,7 +199,7 @@ class World:
     def _connect(self, spec: GroupSpec, attempt: int, parent: dist.Store, options: dict[str, Any]) -> Any:
         is_gloo = set(c10d_hooks.devices_of(spec.backend).values()) == {"gloo"}
         place, kind = self._meeting_place(spec, attempt), GlooGroup if is_gloo else dist.ProcessGroup
-        with self._board(place, spec, is_gloo) as board, c10d_hooks.creating_groups_as(kind):
+        with self._board(place, spec) as board, c10d_hooks.creating_groups_as(kind):
             handle, _ = self._torch_create(
                 len(spec.members),
                 spec.members.index(self.rank),
@@ -202,9 +210,12 @@ class World:
                 timeout=CONNECT_TIMEOUT if is_gloo else spec.timeout,
                 **options,
             )
+            c10d_hooks.connect_nccl(c10d_hooks.backends_of(handle), self._gpu)
         c10d_hooks.set_timeout(c10d_hooks.backends_of(handle), spec.timeout)
         c10d_hooks.complete_registration(handle, spec, dist.PrefixStore(f"{spec.name}/", parent))
-        self.groups[spec.name] = Group(spec, self.rank, handle, self.activity, board)
+        self.groups[spec.name] = Group(
+            spec, self.rank, handle, self.activity, board, dist.PrefixStore(place, self.store)
+        )
         return handle
 
     def _meeting_place(self, spec: GroupSpec, attempt: int) -> str:
@@ -212,31 +223,11 @@ class World:
         return f"groups/{self._epoch}/{spec.name}/{members}/{attempt}"
 
     def _meet(self, spec: GroupSpec) -> int:
-        """Wait until every member is creating the group: nothing can free a rank from gloo's constructor."""
-        key, waits = Key("new_group", spec.name, spec.members), self.activity.waits
+        """Wait until every member is creating the group. Returns how many times that has been tried."""
+        key = Key("new_group", spec.name, spec.members)
         self.activity.admit(key, key.kind)
         op = self.activity.count(key, key.kind)
-        store = dist.PrefixStore(self._meeting_place(spec, op.number), self.store)
-
-        def decide(verdict: str) -> bytes:
-            # The first verdict stands for all, so no member goes in while another turns back.
-            return store.compare_set("verdict", "", verdict)
-
-        is_last = store.add("arrived", 1) == len(spec.members)
-        pause = 0.001
-        try:
-            while not is_last and not store.check(["verdict"]) and waits.release_reason is None:
-                waits.sleep(op, _no_waker, pause)
-                pause = min(2 * pause, 0.02)
-        except KeyboardInterrupt:
-            if decide("stop") == b"go":
-                self.activity.stop_at_next = True
-                return op.number
-            waits.has_failed = True
-            raise
-        if decide("go" if is_last else "stop") != b"go":
-            waits.release(waits.release_reason or "another rank was stopped while it created the group")
-            waits.check(key.kind)
+        meet(self.activity, op, dist.PrefixStore(self._meeting_place(spec, op.number), self.store), len(spec.members))
         return op.number
 
     def _awaited(self) -> tuple[Op, ...]:
@@ -246,10 +237,6 @@ class World:
         if waits.futures and main_thread_frame().f_code.co_name in _FUTURE_WAITERS:
             return tuple(waits.futures.copy())
         return ()
-
-
-def _no_waker(_: Callable[[Any], None]) -> None:
-    pass
 
 
 _destroy = dist.destroy_process_group

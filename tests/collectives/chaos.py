@@ -33,7 +33,8 @@ def check(mesh, trainer):
 
 def strike(mesh, rng, trainer, fault):
     """Returns the failure's report."""
-    victim = rng.randrange(RANKS)
+    size = mesh.extent.nelements
+    victim = rng.randrange(size)
     if fault in ("stop", "kill from outside"):
         pid = mesh.run("__import__('os').getpid()", ranks=victim, out=True)
         mesh.run(f"{trainer}.train(10**9)", background=True)
@@ -42,7 +43,7 @@ def strike(mesh, rng, trainer, fault):
             return mesh.interrupt()
         os.kill(pid, signal.SIGKILL)
     else:
-        victims = {"raise on all": None, "raise on two": rng.sample(range(RANKS), 2)}.get(fault, victim)
+        victims = {"raise on all": None, "raise on two": rng.sample(range(size), 2)}.get(fault, victim)
         mesh.run(f"plant({fault.split()[0]!r}, None, {rng.randrange(36)})", ranks=victims)
         mesh.run(f"{trainer}.train(4)", background=True)
     try:
@@ -50,7 +51,7 @@ def strike(mesh, rng, trainer, fault):
     except RemoteError as error:
         if "kill" in fault:
             mesh.restart(ranks=victim)
-            survivor = (victim + 1) % RANKS
+            survivor = (victim + 1) % size
             for guarded in ("ddp", "fsdp"):
                 assert is_guarded(mesh, guarded)
             mesh.run(f"copy_replica(ddp.model, ddp.optimizer, source={survivor})")
@@ -61,10 +62,10 @@ def strike(mesh, rng, trainer, fault):
 
 def is_guarded(mesh, trainer):
     try:
-        mesh.run(f"with torch.no_grad(): {trainer}.model(torch.zeros(1, 16, dtype=torch.float64))")
+        mesh.run(f"with torch.no_grad(): {trainer}.model(torch.zeros(1, 16, dtype=torch.float64, device=device))")
     except RemoteError as error:
         assert "OutOfStep" in error.report, error.report
-        assert len(error.ranks) == RANKS
+        assert len(error.ranks) == mesh.extent.nelements
         return True
     return False
 

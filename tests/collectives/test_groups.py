@@ -244,19 +244,9 @@ def test_a_group_that_the_user_made_before_is_recovered_as_nccls_are(start, spaw
         assert mesh.run("x = torch.ones(1); dist.all_reduce(x); x.item()", out=True).values() == [2, 2]
 
 
-@pytest.mark.gpu(count=2)
-@pytest.mark.parametrize("waiting", ["dist.all_reduce(x); x.item()", "model(x).backward(); optimizer.step(); x.item()"])
-def test_nccl_recovers(start, waiting):
-    mesh = start(2, backend="nccl")
-    mesh.run("""
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).to(device))
-optimizer, x = torch.optim.SGD(model.parameters(), 0.1), torch.ones(1, device=device)
-""")
-    assert "ZeroDivisionError" in fails(mesh, f"1 / rank\n{waiting}")
-    code = "x = torch.ones(1, device=device); dist.all_reduce(x); model(x * rank).backward(); optimizer.step()"
-    first, second = mesh.run(f"{code}\nx.item(), model.weight.grad.item(), model.weight.item()", out=True).values()
-    assert first == second
-    assert first[:2] == (2, 1)
+def test_a_failure_within_a_batch_swallows_no_later_operation(mesh):
+    fails(mesh, "with dist._coalescing_manager(): 1 / 0")
+    assert mesh.run(CHECK, out=True).values() == RIGHT
 
 
 def test_a_collection_of_garbage_during_a_probe_freezes_no_rank(start):

@@ -49,8 +49,13 @@ class Net(nn.Module):
         return x.square().mean()
 
 
+def device_type():
+    return "cuda" if dist.get_backend() == "nccl" else "cpu"
+
+
 def batch(rank, step):
-    return torch.randn(4, 16, dtype=torch.float64, generator=torch.Generator().manual_seed(1000 * step + rank))
+    generator = torch.Generator().manual_seed(1000 * step + rank)
+    return torch.randn(4, 16, dtype=torch.float64, generator=generator).to(device_type())
 
 
 def whole(tensor):
@@ -60,12 +65,12 @@ def whole(tensor):
 class Trainer:
     def __init__(self, kind, **options):
         torch.manual_seed(0)
-        self.net, self.rank, self.size = Net(), dist.get_rank(), dist.get_world_size()
+        self.net, self.rank, self.size = Net().to(device_type()), dist.get_rank(), dist.get_world_size()
         if kind == "ddp":
             self.model = DistributedDataParallel(self.net, **{"bucket_cap_mb": 0.002, **options})
         else:
             shape = (2, self.size // 2) if kind == "hsdp" else (self.size,)
-            mesh = init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
+            mesh = init_device_mesh(device_type(), shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
             for layer in self.net.layers:
                 fully_shard(layer, mesh=mesh)
             self.model = fully_shard(self.net, mesh=mesh)
@@ -101,7 +106,7 @@ class Trainer:
 
     def check(self):
         """Take a step. Returns its gradients' distance from one process's, and what must be equal on all ranks."""
-        reference = Net(has_points=False)
+        reference = Net(has_points=False).to(device_type())
         reference.load_state_dict(copy.deepcopy(self.checkpoint()))
         (sum(reference(batch(rank, 77)) for rank in range(self.size)) / self.size).backward()
         self.optimizer.zero_grad()

@@ -1,13 +1,13 @@
 """Every use of the private API of torch's process groups. `tests/collectives/test_hooks.py` pins each."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
+from torch.distributed import device_mesh
 from torch.distributed import distributed_c10d as c10d
 
 # torch ignores a second backend of the same type, but accepts any byte as a type. 0 to 6 have names.
@@ -86,10 +86,9 @@ def replace_group_creation(create: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def replace_function(name: str, function: Callable[..., Any]) -> None:
-    """Replace a function of torch.distributed, also in the modules that have imported it by name."""
-    original = getattr(c10d, name)
-    for module_name, module in list(sys.modules.items()):
-        if module_name.startswith("torch.distributed") and vars(module).get(name) is original:
+    """Also where it was imported by name. A search of all modules would unshare 7 MB with the fork server."""
+    for module in (c10d, dist, device_mesh):
+        if hasattr(module, name):
             setattr(module, name, function)
 
 

@@ -8,6 +8,7 @@ from monarch.collectives import repair
 from monarch.collectives.c10d_hooks import GroupSpec
 from monarch.collectives.repair import Repairs, Survey
 from monarch.runtime.errors import ActorError, SupervisionError
+from monarch.runtime.future import all_of
 from monarch.runtime.selector import name_ranks
 from monarch_kernel.crew import Crew
 
@@ -122,12 +123,11 @@ class Recovery:
         crew = self._crew
         crew.epoch += 1
         groups = _groups_to_keep(surveys, self.newcomers)
-        if all(survey.can_reconnect for survey in surveys.values()):
-            await crew.on(crew.all).reconnect.call(crew.epoch, groups, None, named)
-            return []
-        default = next((group.backend for group in groups if group.is_default), None)
-        await crew.on(crew.all).reconnect.call(crew.epoch, [], default, named)
-        return [_REPLACED] if groups else []
+        is_in_place = all(survey.can_reconnect for survey in surveys.values())
+        default = None if is_in_place else next((group.backend for group in groups if group.is_default), None)
+        # The first error counts, such as from a poisoned GPU: the other ranks would wait for that one.
+        await all_of(crew.on(crew.all).reconnect.call_each(crew.epoch, groups if is_in_place else [], default, named))
+        return [_REPLACED] if groups and not is_in_place else []
 
 
 def _groups_to_keep(surveys: Mapping[int, Survey], newcomers: Collection[int]) -> list[GroupSpec]:

@@ -141,10 +141,17 @@ def test_an_idle_ranks_death_leaves_a_cell_on_other_ranks_alone(mesh, tmp_path):
 
 
 def test_a_death_while_the_groups_reconnect_blocks_no_survivor(mesh):
-    mesh.run("import os; dist.group.WORLD.tracked.connect_again = lambda _: os._exit(1)", ranks=2)
+    mesh.run("import os; dist.group.WORLD.tracked.connect_again = lambda *_: os._exit(1)", ranks=2)
     with pytest.raises(MonarchError, match="could not join the others"):
         mesh.restart(ranks=0)
     assert mesh.run("x.sum().item()", ranks="1,3", out=True).values() == [2, 2]
+    mesh.restart(ranks=2)
+    assert mesh.run("y = torch.ones(1); dist.all_reduce(y); y.item()", out=True).values() == [4] * 4
+
+
+def test_an_error_while_the_groups_reconnect_blocks_no_other_rank(mesh):
+    mesh.run("dist.group.WORLD.tracked.connect_again = lambda *_: torch.ones(1).view(2)", ranks=2)
+    assert "could not be recovered" in fails(mesh, "1 / rank; dist.all_reduce(x)")
     mesh.restart(ranks=2)
     assert mesh.run("y = torch.ones(1); dist.all_reduce(y); y.item()", out=True).values() == [4] * 4
 

@@ -23,6 +23,7 @@ from monarch_kernel.errors import MonarchError
 
 _LONGEST_NAME = 60
 _STOP_SECONDS = 10
+_SPARE_BYTES = 2048
 
 
 @dataclasses.dataclass
@@ -49,7 +50,7 @@ class Record:
 
     def is_live(self) -> bool:
         has_lease = self.is_kept or self.owner.is_alive()
-        return has_lease and (self.coordinator is None or self.coordinator.is_alive())
+        return has_lease and all(each is None or each.is_alive() for each in (self.coordinator, self.agent))
 
     @property
     def is_attached(self) -> bool:
@@ -161,6 +162,17 @@ def _read(path: Path) -> Record:
 
 
 def _write(folder: Path, record: Record) -> None:
-    draft = folder / "draft"
-    draft.write_text(json.dumps(vars(record)))
-    draft.replace(_path(folder, record))
+    """A record has room to spare, so that it can be changed in place on a disk that has filled up since."""
+    path, draft, data = _path(folder, record), folder / "draft", json.dumps(vars(record)).encode()
+    try:
+        if path.exists() and len(data) <= (room := path.stat().st_size):
+            with open(path, "r+b", buffering=0) as file:
+                file.write(data.ljust(room))
+        else:
+            draft.write_bytes(data.ljust(len(data) + _SPARE_BYTES))
+            draft.replace(path)
+    except OSError as error:
+        raise MonarchError(
+            f"The list of meshes in {folder} cannot be written: {error.strerror}. "
+            "Make room there, or set MONARCH_RUNTIME_DIR to a folder on another disk."
+        ) from None

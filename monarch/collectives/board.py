@@ -31,10 +31,7 @@ class CollectiveMismatch(RuntimeError):
 class Board:
     def __init__(self, path: str, members: tuple[int, ...], rank: int) -> None:
         self._path, self._members, self._column = path, members, members.index(rank)
-        size = 8 * _ROWS * len(members)
-        with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
-            file.truncate(size)
-            self._cells = memoryview(mmap.mmap(file.fileno(), size)).cast("Q")
+        self._cells = memoryview(_map(path, 8 * _ROWS * len(members))).cast("Q")
 
     def unlink(self) -> None:
         """Once every member has opened it."""
@@ -66,6 +63,18 @@ class Board:
     def _row(self, number: int) -> memoryview:
         start = number % _ROWS * len(self._members)
         return self._cells[start : start + len(self._members)]
+
+
+def _map(path: str, size: int) -> mmap.mmap:
+    """On a full disk, the rank has a table to itself. Touching a page that the disk has no room for would end it."""
+    try:
+        with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
+            file.truncate(size)
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(file.fileno(), 0, size)
+            return mmap.mmap(file.fileno(), size)
+    except OSError:
+        return mmap.mmap(-1, size)
 
 
 def _may_be_uneven(name: str, arguments: tuple[Any, ...]) -> bool:

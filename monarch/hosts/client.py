@@ -5,6 +5,7 @@ import functools
 import itertools
 import json
 import os
+import shutil
 import sys
 import threading
 import weakref
@@ -183,13 +184,17 @@ class HostClient:
         if self._agent and self.agent_process:
             path = Path(self._agent).with_name("program.json")
             program = Program(program_name(), self._node.address, ProcessId.of(os.getpid()), VERSION)
-            with contextlib.suppress(FileNotFoundError):  # The folder goes with the agent.
+            with contextlib.suppress(OSError):  # The folder goes with the agent, and a full disk must not stop a stop.
                 if self._stop_at_exit:
                     path.write_text(json.dumps(program))
                 else:
                     path.unlink()
 
     def _launch_agent(self) -> str:
+        with contextlib.suppress(OSError):
+            # The last one may have been killed with no fork server to clear up after it. A traceback is left to read.
+            if self._agent and not os.path.getsize(f"{self._agent}-log"):
+                shutil.rmtree(os.path.dirname(self._agent))
         address = addresses.new_agent()
         arguments = (address, self._node.address, ProcessId.of(os.getpid()))
         self.agent_process = interpreter.start_detached(

@@ -9,6 +9,7 @@ On the user's machine it is also the home of any hosts that are attached. On suc
 
 import contextlib
 import functools
+import logging
 import os
 import selectors
 import shutil
@@ -35,10 +36,13 @@ from monarch.runtime.messages import (
     StopProcs,
     Watch,
 )
+from monarch.runtime.screening import require_well_formed
 from monarch.runtime.transport import Transport
 
 if TYPE_CHECKING:
     from monarch.hosts.home import Home
+
+logger = logging.getLogger("monarch")
 
 _CHECK_SECONDS = 0.25
 # With the check above, this keeps the promise that procs end within 5 s of their client.
@@ -139,12 +143,17 @@ class Agent:
     def _read_inbox(self) -> None:
         """Its descriptor signals only the first of several messages. A flood must not hold up the hosts' pings."""
         for _ in range(_MOST_AT_ONCE):
-            if (message := self._transport.receive(wait=False)) is None:
-                self._has_mail = False
-                return
-            self._handle(message)
+            try:
+                if (message := self._transport.receive(wait=False)) is None:
+                    self._has_mail = False
+                    return
+                self._handle(message)
+            except Exception:  # If the agent ended, so would every mesh.
+                logger.exception("A message to %s could not be handled", self._address)
 
     def _handle(self, message: messages.Message) -> None:
+        if type(message) is not messages.Relay:  # Each call to another host is one, and it is only passed on.
+            require_well_formed(message)
         if not self._home and type(message) not in self._handlers:  # Most agents never need it, and start sooner.
             from monarch.hosts.home import Home
 
@@ -207,7 +216,7 @@ class Agent:
                 rank = NO_RANK if request.is_service else addresses.rank_of(address)
                 pipes = {each: protocol.pipe_path(address, each) for each in (1, 2)}
                 self._capture.open(address, pipes, Listener(request.owner, request.listener_id, rank, request.log))
-        except OSError as error:
+        except (OSError, ValueError, TypeError) as error:  # Such as a variable that is not a string.
             self._bury(request.procs, f"could not be started ({error})")
             return
         server.start(request.procs)

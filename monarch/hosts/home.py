@@ -13,7 +13,7 @@ from typing import Any
 
 from monarch.hosts.commands import Command
 from monarch.links import packet
-from monarch.links.gateway import Gateway
+from monarch.links.gateway import BrokenLink, Gateway
 from monarch.links.wires import TICK_SECONDS, Dial, Wires
 from monarch.runtime import addresses, messages
 from monarch.runtime.messages import Attach, Ended, Hold, Leave, LetGo, Message, Peer, Relay, Release, RunCommand
@@ -179,9 +179,12 @@ class Home:
         if (host := self._hosts.get(arrived.source)) is None or arrived.kind == packet.PONG:
             return
         if arrived.kind == packet.GONE:
-            self._lose(host, str(arrived.data, "utf-8"))
+            self._lose(host, str(arrived.data, "utf-8", "replace"))
         elif arrived.target == self._token:
-            self._gateway.receive(arrived)
+            try:
+                self._gateway.receive(arrived)
+            except BrokenLink as error:
+                self._lose(host, str(error))
         elif (target := self._hosts.get(arrived.target)) and target.attached:
             self._transmit(arrived.target, frame)
             if arrived.target not in host.introduced_to:

@@ -17,6 +17,7 @@ from monarch.hosts import interfaces, limits
 from monarch.hosts.guest import Guest
 from monarch.links import curve, key, packet
 from monarch.links.endpoint import Endpoint
+from monarch.links.gateway import BrokenLink
 from monarch.links.wires import TICK_SECONDS, Wires
 from monarch.runtime import future as futures
 from monarch.runtime.addresses import runtime_root
@@ -24,6 +25,7 @@ from monarch.runtime.future import Future
 from monarch.runtime.messages import VERSION
 from monarch.runtime.transport import allow_many_descriptors
 
+_MORE = int(zmq.RCVMORE)
 _UNKNOWN = b"whose worker was restarted"
 
 
@@ -97,6 +99,8 @@ class Worker:
 
     def _read(self) -> None:
         connection, frame = self._listener.recv(), self._listener.recv()
+        while self._listener.get(_MORE):  # We send no more parts, and they would pass for the next packet.
+            self._listener.recv()
         if frame == packet.HELLO:
             self._answer(connection, json.dumps(_describe_host()).encode())
             return
@@ -113,7 +117,10 @@ class Worker:
         if arrived.kind in (packet.OPEN, packet.PING):
             self._answer(connection, packet.pack(packet.PONG, guest.host, arrived.source))
         else:
-            guest.gateway.receive(arrived)
+            try:
+                guest.gateway.receive(arrived)
+            except BrokenLink as error:
+                guest.end(str(error))
 
     def _admit(self, opening: packet.Packet) -> None:
         known_as = Endpoint.parse(json.loads(bytes(opening.data))["endpoint"])

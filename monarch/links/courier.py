@@ -39,6 +39,8 @@ def receiver(segments: bulk.SegmentPool, deliver: Callable[[list[Relay]], None])
     while True:
         chunk = yield
         size, data = int.from_bytes(chunk[:_LENGTH]), bytearray(chunk[_LENGTH:])
+        if len(data) != min(size, CHUNK):
+            raise ValueError("a batch does not begin with its length")
         while len(data) < size:
             data += yield
         batch = list(map(Relay._make, pickle.loads(data)))

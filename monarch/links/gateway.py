@@ -16,6 +16,10 @@ _COMBINING_SECONDS = 0.002
 _CALL, _REPLY, _REPLY_TO = TAGS[Call], TAGS[Reply], Call._fields.index("reply_to")
 
 
+class BrokenLink(Exception):
+    """Messages have been lost, and only the end of the host tells their senders. The text goes on from its name."""
+
+
 class _Peer:
     def __init__(self, link: Link, receiver: Generator[None, memoryview, None]) -> None:
         self.link, self.receiver = link, receiver
@@ -57,7 +61,7 @@ class Gateway:
 
     def relay(self, relay: Relay) -> None:
         """Whatever is not for a host of the same home goes to the home, whose machine has all the others."""
-        address = relay.receivers[0]
+        address, is_bulk = relay.receivers[0], courier.is_bulk(relay)
         is_sibling = address.startswith(f"@{self._home}/")
         if peer := self._peer(addresses.host_of(address) if is_sibling else self._home):
             if not peer.batch:
@@ -65,7 +69,7 @@ class Gateway:
                 self._unsent.add(peer)
             peer.batch.append(relay)
             peer.replies_due -= relay.tag == _REPLY
-            if courier.is_bulk(relay):
+            if is_bulk:
                 self._send_batch(peer)
 
     def flush(self) -> float | None:
@@ -77,7 +81,10 @@ class Gateway:
 
     def receive(self, arrived: Packet) -> None:
         if peer := self._peer(arrived.source):
-            peer.link.receive(arrived.kind, arrived.counts, arrived.data)
+            try:
+                peer.link.receive(arrived.kind, arrived.counts, arrived.data)
+            except Exception as error:  # Unpickling can raise anything.
+                raise BrokenLink(f"whose messages could not be read ({error!r:.200})") from error
 
     def send_again(self, host: str) -> None:
         if peer := self._peers.get(host):

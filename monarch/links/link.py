@@ -29,6 +29,8 @@ class Link:
         self._fill_window()
 
     def receive(self, kind: int, counts: Counts, data: memoryview) -> None:
+        if kind not in (DATA, ASK, TELL) or counts.taken > self._sent:  # The other end cannot have sent this.
+            return
         while self._sent - len(self._unacknowledged) < counts.taken:
             self._in_flight -= len(self._unacknowledged.popleft()) + _COST_OF_A_CHUNK
         if counts.missed_in == self._round:

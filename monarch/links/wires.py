@@ -1,6 +1,7 @@
 """A process's encrypted sockets, read from its selector loop."""
 
 import functools
+import logging
 import selectors
 from collections.abc import Callable
 
@@ -8,6 +9,8 @@ import zmq
 
 from monarch.links import curve, packet
 from monarch.links.curve import Socket
+
+logger = logging.getLogger("monarch")
 
 TICK_SECONDS = 0.5
 
@@ -51,7 +54,10 @@ class Wires:
             for _ in range(_MOST_AT_ONCE):
                 if socket not in self._readers or not socket.get(_EVENTS) & _READABLE:  # type: ignore[operator]
                     break
-                self._readers[socket]()
+                try:
+                    self._readers[socket]()
+                except Exception:  # One bad packet must not end the process, which serves other hosts too.
+                    logger.exception("A packet or message could not be handled")
             else:
                 self.unread.add(socket)
 

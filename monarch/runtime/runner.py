@@ -27,6 +27,7 @@ from monarch.runtime.messages import FAILED, RAISED, RETURNED, Call, Gone, Spawn
 from monarch.runtime.node import Node
 from monarch.runtime.ownership import Owner
 from monarch.runtime.port import NoPort, ResponsePort
+from monarch.runtime.screening import require_well_formed
 from monarch.runtime.serialize import Payload, dump
 from monarch.runtime.shape import Extent, Point
 
@@ -87,7 +88,8 @@ class Runner:
         return hasattr(self._actor, "__cleanup__")
 
     def post(self, call: Call, payload: Payload) -> None:
-        if call.reply_to is not None:
+        if call.reply_to not in self.callers and call.reply_to is not None:
+            require_well_formed(call)  # An address that cannot be answered would end the actor's thread.
             self.callers.add(call.reply_to)  # First, so that an ending on another thread cannot miss it.
         if self.ending:
             self._refuse(call)

@@ -46,7 +46,7 @@ def find(name: str) -> Log:
 def query_for(log: Log, ranks: Ranks, level: int | str | None, cell: int | str | None, grep: str | None) -> Query:
     try:
         pattern = None if grep is None else re.compile(grep)
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         advice = "To match a character such as `[` or `(` itself, put a backslash before it."
         raise MonarchError(f"{grep!r} is not a regular expression: {error}. {advice}") from None
     return Query(frozenset(select(ranks, Extent.of(log.sizes.items()))[0]), _level(level), _cell(cell), pattern)
@@ -99,7 +99,7 @@ def _script_of(log: Log) -> str | None:
 
 def _level(level: int | str | None) -> int:
     name = str(level or 0).strip().upper()
-    if (number := int(name) if name.isdecimal() else logging.getLevelNamesMapping().get(name)) is None:
+    if (number := int(name[:9]) if name.isdecimal() else logging.getLevelNamesMapping().get(name)) is None:
         raise MonarchError(f"There is no level {level!r}. Choose debug, info, warning, error or critical, or a number.")
     return number
 

@@ -7,15 +7,16 @@ exactly as it was typed.
 import difflib
 import enum
 import re
-import shlex
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from monarch.runtime import selector
+from monarch.runtime.selector import LONGEST_LINE, skip_spaces
 from monarch_kernel.errors import MonarchError
 
-_WORD = re.compile(r"""(?:[^\s'"]|'[^']*'|"[^"]*")+""")
+_QUOTED = re.compile(r"""'[^']*'|"[^"]*\"""")
+_WORD = re.compile(rf"""(?:[^\s'"]|{_QUOTED.pattern})+""")
 _MORE_HOSTS = re.compile(r"(?:,|.\s+,)\s*(?=[\w\[])")  # As in `--on ssh://a, b`.
 # Word processors and phones turn two hyphens into a dash.
 _OPTION = re.compile(r"(?:--|[\u2013\u2014])([A-Za-z][\w-]*)(\s*=)?")
@@ -55,8 +56,13 @@ class Arguments:
 
 def parse(command: str, line: str, kinds: Mapping[str, Kind], takes_code: bool = False) -> Arguments:
     """With `takes_code`, all that follows the options is code. Otherwise `#` begins a comment."""
+    if len(line) > LONGEST_LINE and not takes_code:
+        raise MonarchError(
+            f"A line of {command} may have {LONGEST_LINE:,} characters, not {len(line):,}. "
+            "The Python API, in monarch_kernel, takes any amount."
+        )
     parsed, position = Arguments(), 0
-    while (position := _skip_spaces(line, position)) < len(line):
+    while (position := skip_spaces(line, position)) < len(line):
         if option := _OPTION.match(line, position):
             name = option[1].lower()
             if name not in kinds:
@@ -93,7 +99,7 @@ def _read_value(parsed: Arguments, name: str, kind: Kind, line: str, option: re.
             raise MonarchError(f"--{name} takes no value.")
         parsed.options[name] = True
         return option.end()
-    position = _skip_spaces(line, option.end())
+    position = skip_spaces(line, option.end())
     if position == len(line) or _OPTION.match(line, position):
         raise MonarchError(f"--{name} needs a value.")
     if kind is Kind.SELECTOR:
@@ -124,10 +130,4 @@ def _read_word(line: str, position: int) -> tuple[str, int]:
     word = _WORD.match(line, position)
     if word is None or line[word.end() : word.end() + 1].strip():
         raise MonarchError(f"A quote is not closed in: {line[position:]}")
-    lexer = shlex.shlex(word[0], posix=True)
-    lexer.whitespace_split, lexer.commenters, lexer.escape = True, "", ""
-    return "".join(lexer), word.end()
-
-
-def _skip_spaces(line: str, position: int) -> int:
-    return len(line) - len(line[position:].lstrip())
+    return _QUOTED.sub(lambda quoted: quoted[0][1:-1], word[0]), word.end()

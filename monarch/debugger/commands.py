@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from monarch.runtime import selector
-from monarch.runtime.selector import Indices, SelectorError
+from monarch.runtime.selector import LONGEST_LINE, Indices, SelectorError
 
 Ranks = Indices | dict[str, Indices]
 
@@ -27,9 +27,9 @@ SEL is like 2, 0-3,6, 0:8:2, : or hosts=1, gpus=(0,2). pdb's own a, c, h and l n
 _SHORT = {"a": "attach", "c": "continue", "h": "help", "l": "list", "q": "quit"}
 KEYWORDS = ("attach", "cast", "continue", "help", "list", "quit", "ranks")
 
-_KEYWORD = re.compile(rf"\s*((?i:{'|'.join(KEYWORDS)})|[{''.join(_SHORT)}])(?![\w.])\s*")
-_QUIT = re.compile(r"\s*(q|(?i:quit|exit)(\(\))?)\s*")
-_RANKS = re.compile(r"ranks\s*\(", re.IGNORECASE)
+_KEYWORD = re.compile(rf"\s*((?ai:{'|'.join(KEYWORDS)})|[{''.join(_SHORT)}])(?![\w.])\s*")
+_QUIT = re.compile(r"\s*(q|(?ai:quit|exit)(\(\))?)\s*")
+_RANKS = re.compile(r"(?ai:ranks)\s*\(")
 _ACTOR = re.compile(r"([\w.-]+)\s+(?=\S)")
 _RANK = re.compile(r"([0-9]{1,9})\s*")
 
@@ -104,6 +104,8 @@ def parse(line: str) -> DebugCommand:
     if is_quit(line):
         return Quit()
     line = line.rstrip()
+    if len(line) > LONGEST_LINE:
+        raise SelectorError(f"A command may have {LONGEST_LINE:,} characters, not {len(line):,}.", line[:60], 0)
     keyword = _KEYWORD.match(line)
     if keyword is None:
         raise SelectorError("Expected a command. `help` lists them.", line, len(line) - len(line.lstrip()))

@@ -20,9 +20,12 @@ from monarch.runtime.shape import Extent
 _SPACE = re.compile(r"\s*")
 _NUMBER = re.compile(r"[0-9]{1,18}")
 _DIMENSION = re.compile(r"([^\W\d]\w*)\s*=")
-_OPENING = re.compile(r"(?:ranks\s*)?\(|\[", re.IGNORECASE)
+_OPENING = re.compile(r"(?:(?ai:ranks)\s*)?\(|\[")
 _EXAMPLES = "Selectors look like 2, 0-3,6, 0:8:2 or hosts=1, gpus=(0,2)."
 _MOST_LISTED = 100_000
+
+LONGEST_LINE = 100_000
+"""For the commands that take a selector: the magics, and the debugger's own."""
 
 Indices = int | list[int] | range
 
@@ -134,6 +137,11 @@ def parse_prefix(text: str, start: int = 0) -> tuple[Selector, int]:
     return Selector(text, parser.selector()), parser.position
 
 
+def skip_spaces(text: str, position: int) -> int:
+    spaces = _SPACE.match(text, position)
+    return spaces.end() if spaces else position
+
+
 def label_of(ranks: Iterable[int]) -> str:
     """The shortest selector for some ranks, such as `0-3,6`."""
     runs: list[list[int]] = []
@@ -162,8 +170,7 @@ class _Parser:
     """Recursive descent. Between steps, `position` is always at the start of a token."""
 
     def __init__(self, text: str, position: int) -> None:
-        self.text, self.position = text, position
-        self._match(_SPACE)
+        self.text, self.position = text, skip_spaces(text, position)
 
     def selector(self) -> tuple[_Term, ...]:
         opening = self._match(_OPENING)
@@ -224,12 +231,14 @@ class _Parser:
             self._fail(f"Expected {closing!r}")
 
     def _skip(self, symbol: str) -> bool:
-        return self._match(re.compile(re.escape(symbol))) is not None
+        if is_there := self.text.startswith(symbol, self.position):
+            self.position = skip_spaces(self.text, self.position + len(symbol))
+        return is_there
 
     def _match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
         found = pattern.match(self.text, self.position)
         if found:
-            self.position = len(self.text) - len(self.text[found.end() :].lstrip())
+            self.position = skip_spaces(self.text, found.end())
         return found
 
     def _fail(self, problem: str) -> NoReturn:

@@ -59,7 +59,8 @@ def _start_one(attachment: Attachment, name: str, destination: list[str], needs:
     worker = worker_command(needs.python, "--once", "--tunnel", far)
     # The shell there is to expand only a leading ~.
     line = "~/" + shlex.join([worker[0][2:], *worker[1:]]) if worker[0].startswith("~/") else shlex.join(worker)
-    command = ["ssh", "-T", *settings, "-L", f"{near}:{far}", *destination, f"{line} || echo {FAILED}"]
+    line += f" || echo {FAILED}; rm -rf {os.path.dirname(far)}"  # A worker that is killed leaves it.
+    command = ["ssh", "-T", *settings, "-L", f"{near}:{far}", *destination, line]
     reports = Reports(1, explain)
 
     def take(said: str | int) -> None:

@@ -71,6 +71,15 @@ def test_a_restart_finds_out_that_a_host_has_just_gone(cluster, login_kernel):
     assert not tunnel.exists()
 
 
+def test_a_killed_worker_leaves_no_tunnel(login_kernel):
+    login_kernel.ok("%monarch start 1 --on ssh://n1 --backend none")
+    (worker,) = (process for process in our_processes() if process.cmdline()[-2:-1] == ["--tunnel"])
+    folder = Path(worker.cmdline()[-1]).parent
+    assert folder.exists()
+    worker.kill()
+    wait_until(lambda: not folder.exists())
+
+
 def test_a_short_break_and_a_firewall_between_hosts_cost_no_message(cluster, login_kernel):
     login_kernel.ok("""
         import time

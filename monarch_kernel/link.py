@@ -80,6 +80,11 @@ class Link:
     def has_ended(self) -> bool:
         return self.record.address in local_node().ended
 
+    def is_answering(self) -> bool:
+        """Unlike `has_ended`, this knows of an end that was only a moment ago."""
+        agent = self.record.agent
+        return not self.coordinator.info.call_one().exception() and (agent is None or agent.is_alive())
+
     def attach(self) -> None:
         self._last_cell = self.answer(self.coordinator.attach.call_one(self.port, ProcessId.of(os.getpid())))
         self.debugger.listen.broadcast(self._stops)
@@ -108,7 +113,7 @@ class Link:
             raise (error.exception if isinstance(error.exception, MonarchError) else error) from None
         except SupervisionError as error:
             how = f"its coordinator {error.proc_ended}" if error.proc_ended else str(error)
-            how += ", as `monarch stop` does" * how.endswith("SIGKILL")
+            how += ", as by `monarch stop` or for lack of memory" * (error.proc_ended == "was killed by SIGKILL")
             raise MonarchError(
                 f"The mesh {self.record.name} has ended: {how}. `%monarch start` starts a new one."
             ) from None

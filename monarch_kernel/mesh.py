@@ -12,7 +12,7 @@ from monarch.logs import catalog, query
 from monarch.logs.terminal import write
 from monarch.runtime import actor_mesh, addresses, definitions, selector
 from monarch.runtime.definitions import Arrival
-from monarch.runtime.errors import ActorError, group_ranks
+from monarch.runtime.errors import ActorError, SupervisionError, group_ranks
 from monarch.runtime.future import Future
 from monarch.runtime.selector import name_ranks
 from monarch.runtime.shape import Extent, Shape
@@ -75,6 +75,12 @@ class Mesh:
     @property
     def log_folder(self) -> Path:
         return Path(self._spec.log.folder)
+
+    def close_if_lost(self) -> bool:
+        """Returns whether it was."""
+        if not self._link.is_answering():
+            self._close()
+        return self.is_closed
 
     def info(self) -> MeshInfo:
         return self._link.answer(self._coordinator.info.call_one())
@@ -168,8 +174,10 @@ class Mesh:
                 for reply in receiver.stage.call_each(payload, refresh)
             ]
             kept = _answers("Nothing was pushed", chosen, staged)
-        except BaseException:
+        except BaseException as error:
             shells.finish_push.broadcast(False)
+            if isinstance(error, MemoryError):
+                raise MonarchError(f"Nothing was pushed: {error}") from None
             raise
         _answers("The push did not finish", chosen, shells.finish_push.call_each(True))
         if own := sorted({name for names in kept for name in names} - _RANK_NAMES):
@@ -328,11 +336,15 @@ class Mesh:
 def _answers(heading: str, ranks: Sequence[int], replies: Sequence[Future[T]]) -> list[T]:
     errors = {rank: error for rank, reply in zip(ranks, replies, strict=True) if (error := reply.exception())}
     if errors:
-        causes = (
-            (rank, str(error.exception if isinstance(error, ActorError) else error)) for rank, error in errors.items()
-        )
+        causes = ((rank, _cause_of(error)) for rank, error in errors.items())
         where = [f"on {name_ranks(each)}, {cause}" for cause, each in group_ranks(causes).items()]
         others = [rank for rank in ranks if rank not in errors]
         advice = f" `--ranks {selector.label_of(others)}` selects the others." if others else ""
         raise MonarchError(f"{heading}: {' And '.join(where)}{advice}")
     return [reply.get() for reply in replies]
+
+
+def _cause_of(error: BaseException) -> str:
+    if isinstance(error, SupervisionError) and error.proc_ended:
+        return f"the process {error.proc_ended}."
+    return str(error.exception if isinstance(error, ActorError) else error)

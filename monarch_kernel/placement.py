@@ -39,6 +39,8 @@ def plan(
             f"{describe_sizes(sizes)} needs {hosts} hosts, but {on} has {launcher.size}. "
             "The last dimension is the one within a host, as in `hosts=2 gpus=8`."
         )
+    if hosts > limits.MOST_HOSTS:
+        raise MonarchError(f"A mesh can have {limits.MOST_HOSTS:,} hosts, not {hosts:,}. Ask for fewer.")
     per_host = next(iter(within.values()), launcher.slots)
     settings = {name: str(value) for name, value in options.items()}
     needs = Needs(per_host, backend in ("auto", "nccl"), python or sys.executable, settings)

@@ -97,6 +97,8 @@ def start(
     elif options or python:
         raise MonarchError("Options for a cluster need a cluster. Name it with --on, as in `--on slurm`.")
     mesh = existing(name)
+    if mesh is not None and mesh.close_if_lost():
+        mesh = None
     if mesh is None and (record := _left_behind(name)):
         mesh = Mesh(Link(record))
         _require_same(mesh, spec)

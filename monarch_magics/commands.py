@@ -88,7 +88,7 @@ class Commands:
             raise MonarchError(f"--env needs NAME=VALUE, not {bad[0]!r}.")
         for_launcher = {name: options[name] for name in QUEUE_OPTIONS if name in options}
         for_launcher.update(each.lstrip("-").partition("=")[::2] for each in options.get("option", []))
-        before = {record.name for record in registry.live()}
+        before = {record.token for record in registry.live()}
         mesh = session.start(
             _sizes(parsed.words),
             name=options.get("name"),
@@ -100,7 +100,7 @@ class Commands:
             python=options.get("python"),
         )
         description = tables.describe_mesh(mesh.info())
-        if mesh.name in before:
+        if registry.find(mesh.name).token in before:
             print(f"Already running, with its variables: {description}. `%monarch restart` starts it afresh.")
         else:
             print(f"Started {description} in {time.monotonic() - began:.1f} s.")
@@ -278,7 +278,7 @@ def _names(parsed: Arguments) -> list[str]:
 
 
 def _sizes(words: list[str]) -> int | dict[str, int] | None:
-    terms = re.sub(r"\s*=\s*", "=", " ".join(words)).replace(",", " ").split()
+    terms = "=".join(part.strip() for part in " ".join(words).split("=")).replace(",", " ").split()
     if len(terms) == 1 and re.fullmatch(r"-?[0-9]{1,18}", terms[0]):
         return int(terms[0])
     sizes: dict[str, int] = {}

@@ -4,11 +4,11 @@ import itertools
 import os
 from pathlib import Path
 
-import psutil
-
+from monarch.runtime.room import cgroup_setting, free_memory
 from monarch.runtime.transport import allow_many_descriptors
 
 MOST_PROCS = 512
+MOST_HOSTS = 4096
 _BYTES_PER_PROC = 20 << 20
 _DESCRIPTORS_PER_PROC = 6
 
@@ -33,16 +33,10 @@ def room() -> tuple[int, str]:
     )
 
 
-def free_memory() -> int:
-    available: int = psutil.virtual_memory().available
-    limit = _cgroup("memory.max")
-    return min(available, limit[0]) if limit else available
-
-
 def cpu_count() -> int:
     """The cores that this process may use, within its affinity and its container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota = _cgroup("cpu.max")
+    quota = cgroup_setting("cpu.max")
     return min(cores, max(1, quota[0] // quota[1])) if quota else cores
 
 
@@ -52,9 +46,3 @@ def gpu_count(visible: str | None) -> int:
     if visible is None or not present:
         return present
     return len(list(itertools.takewhile(lambda each: each.strip() not in ("", "-1"), visible.split(","))))
-
-
-def _cgroup(name: str) -> list[int] | None:
-    setting = Path("/sys/fs/cgroup", name)
-    words = setting.read_text().split() if setting.exists() else []
-    return [int(word) for word in words] if words and words[0] != "max" else None

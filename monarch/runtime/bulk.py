@@ -13,7 +13,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from monarch.runtime import memory
+from monarch.runtime import addresses, memory, room
 from monarch.runtime.messages import Wire
 from monarch.runtime.serialize import Payload, dump_error
 from monarch.runtime.tensors import Span
@@ -70,7 +70,9 @@ class SegmentPool:
         parts = [buffer.view() if isinstance(buffer, Span) else buffer for buffer in buffers]
         sizes = [len(part) for part in parts]
         starts = [buffer.start if isinstance(buffer, Span) else None for buffer in buffers]
-        segment = self._reserve_if_worthwhile(sum(sizes), receivers)
+        if (total := sum(sizes)) >= room.CHECKED_FROM:
+            self._require_room(total, receivers)
+        segment = self._reserve_if_worthwhile(total, receivers)
         if segment is None:
             return sizes, starts, [bytes(part) for part in parts]
         try:
@@ -109,6 +111,13 @@ class SegmentPool:
                 self._segments[segment.inode] = segment
             segment.readers.extend(receivers)
             return segment
+
+    def _require_room(self, size: int, receivers: Sequence[str]) -> None:
+        """For a segment, and for the copy of each receiver on this host."""
+        with self._changed:
+            has_segment = self._smallest_idle(size) is not None
+        copies = list(map(addresses.site_of, receivers)).count(addresses.site_of(self._address))
+        room.require_for_message(size, copies + (not has_segment))
 
     def _reserve_if_worthwhile(self, size: int, receivers: Sequence[str]) -> Segment | None:
         if size < SHARED_FROM or not CAN_SHARE or not receivers:
@@ -153,6 +162,8 @@ def unpack(wire: Wire) -> Payload:
     if isinstance(wire, bytes):
         return Payload(wire)
     sizes, starts, source = wire
+    if (total := sum(sizes)) >= room.CHECKED_FROM:
+        room.require_for_message(total, 1)
     buffers = [
         memory.allocate(size) if start is None else Span.allocate(start, size)
         for size, start in zip(sizes, starts, strict=True)

@@ -173,6 +173,7 @@ def local_dispatcher() -> Dispatcher:
     node = local_node()
     with _creating:
         if node not in _dispatchers:
+            faults.prepare_interrupt()
             stop = functools.partial(Dispatcher(node).stop, None, "the program has ended")
             node.on_close[:0] = [faults.settle_at_exit, functools.partial(stop, _OWN_ACTOR_SECONDS, CLEANUP_SECONDS)]
         return _dispatchers[node]

@@ -24,6 +24,7 @@ from monarch.runtime.selector import name_ranks
 
 _PATIENCE_SECONDS = 1.0
 _HOOK_SECONDS_AT_EXIT = 10.0
+_SPARE_SIGNAL = signal.SIGVTALRM
 _HEADING = "Unhandled monarch error on the root actor"
 
 
@@ -78,6 +79,13 @@ def unhandled_fault_hook(failure: MeshFailure) -> None:
     with _lock:
         _unreceived.faults[failure] = time.monotonic() + _PATIENCE_SECONDS
         local_node().keep_ticking(_unreceived)
+
+
+def prepare_interrupt() -> None:
+    """A shell starts its background jobs with SIGINT ignored. Another signal then ends a script in the usual way."""
+    handlers = signal.getsignal(signal.SIGINT), signal.getsignal(_SPARE_SIGNAL)
+    if handlers == (signal.SIG_IGN, signal.SIG_DFL) and threading.current_thread() is threading.main_thread():
+        signal.signal(_SPARE_SIGNAL, signal.default_int_handler)
 
 
 def settle_at_exit() -> None:
@@ -160,9 +168,11 @@ def _is_script() -> bool:
 def _interrupt_main_thread() -> None:
     main = threading.main_thread()
     if main.is_alive() and main.ident:
-        # A shell starts its background jobs with SIGINT ignored.
         is_deaf = _is_script() and signal.getsignal(signal.SIGINT) is signal.SIG_IGN
-        signal.pthread_kill(main.ident, signal.SIGTERM if is_deaf else signal.SIGINT)
+        has_spare = signal.getsignal(_SPARE_SIGNAL) is signal.default_int_handler
+        signal.pthread_kill(
+            main.ident, signal.SIGINT if not is_deaf else _SPARE_SIGNAL if has_spare else signal.SIGTERM
+        )
 
 
 def _fail_exit_status() -> None:

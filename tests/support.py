@@ -37,6 +37,13 @@ def is_alive(pid):
         return False
 
 
+def freeze(pid):
+    """Threads run on for a moment after SIGSTOP has been sent, which is long enough to answer a message."""
+    process = psutil.Process(pid)
+    process.suspend()
+    wait_until(lambda: process.status() == psutil.STATUS_STOPPED, what="a process to stop")
+
+
 def our_processes():
     """Every process that the tests started, however it has detached itself."""
     found = []

@@ -12,7 +12,7 @@ from monarch.rdma import RDMAAction, RDMABuffer, direct, get_rdma_backend, is_ib
 from monarch.rdma.lender import GIVE_BACK, LEND
 from monarch.runtime import calls
 from monarch.runtime.node import local_node
-from tests.support import run_script, wait_until
+from tests.support import freeze, run_script, wait_until
 
 
 class Holder(Actor):
@@ -119,7 +119,7 @@ def test_no_transfer_waits_for_an_owner_that_has_ended_or_is_frozen(holder, spaw
     with pytest.raises(RuntimeError, match="has ended"):
         buffers[0].read_into(torch.zeros(4)).get()
     pid = holder.run.call_one(os.getpid).get()
-    os.kill(pid, signal.SIGSTOP)
+    freeze(pid)
     with pytest.raises(TimeoutError, match=r"did not answer within 0\.05 s"):
         buffers[1].read_into(torch.zeros(4), timeout=0.05).get()
     waiting = buffers[1].read_into(torch.zeros(4))

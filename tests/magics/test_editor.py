@@ -4,7 +4,7 @@ import signal
 import pytest
 
 from monarch.logs.reader import COLOUR
-from tests.support import wait_until
+from tests.support import freeze, wait_until
 
 
 @pytest.fixture
@@ -57,7 +57,7 @@ def test_help_comes_from_a_rank_even_during_a_background_cell(kernel):
 
 def test_a_rank_that_cannot_answer_holds_nothing_up(kernel):
     kernel.ok("%remote --ranks 0 --out pid __import__('os').getpid()")
-    os.kill(pid := kernel.value("pid"), signal.SIGSTOP)
+    freeze(pid := kernel.value("pid"))
     try:
         assert kernel.complete("%%remote\nonly_") == []
         assert "did not answer in time" in kernel.inspect("%%remote\nhelper(")

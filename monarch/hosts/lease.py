@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 
@@ -100,8 +99,7 @@ def start_inside(extent: Extent, setup: Setup | None = None) -> Lease:
 def shutdown_context(host_timeout: float | None = None) -> Future[None]:
     """Stop every proc and actor that this program has spawned. After `host_timeout` seconds, procs are killed."""
     seconds = STOP_GRACE if host_timeout is None else host_timeout
-    if not 0 <= seconds < math.inf:
-        raise ValueError(f"host_timeout must be a finite number of seconds, at least 0, not {host_timeout}")
+    futures.check_timeout(seconds, "host_timeout")
     reason = "shutdown_context was called"
     stopped = ROOT.stop_all(reason)
 

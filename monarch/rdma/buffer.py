@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import math
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from monarch.rdma import direct
@@ -100,8 +99,7 @@ class RDMAAction:
 
     def submit(self, *, timeout: float = 60) -> Future[None]:
         """Start the transfers, in the order in which they were added. An action can be submitted again."""
-        if not 0 <= timeout < math.inf:
-            raise ValueError(f"timeout must be a finite number of seconds, at least 0, not {timeout}")
+        futures.check_timeout(timeout)
         batch, buffers = Batch(self._transfers.copy(), timeout), self._buffers.copy()
 
         def run() -> None:

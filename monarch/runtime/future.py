@@ -117,8 +117,8 @@ class Future(Generic[T]):
         return outcome
 
     def _wait(self, timeout: float | None) -> None:
-        if timeout is not None and not 0 <= timeout < math.inf:
-            raise ValueError(f"timeout must be a finite number of seconds, at least 0, not {timeout}")
+        if timeout is not None:
+            check_timeout(timeout)
         if self._settled:
             return
         if self.before_waiting:
@@ -274,6 +274,11 @@ def _acquire(gate: threading.Lock, timeout: float | None) -> bool:
     while not gate.acquire(timeout=_ATTEND_SECONDS):
         _while_waiting()
     return True
+
+
+def check_timeout(seconds: float, name: str = "timeout") -> None:
+    if not 0 <= seconds < math.inf:
+        raise ValueError(f"{name} must be a finite number of seconds, at least 0, not {seconds}")
 
 
 def has_ipython_shell() -> bool:

@@ -18,15 +18,16 @@ from monarch.debugger.client import controller_at
 from monarch.debugger.console import Console
 from monarch.debugger.protocol import Reply
 from monarch.hosts.client import host_client
-from monarch.logs.terminal import interactive_shell, write
+from monarch.logs.terminal import write
 from monarch.runtime import actor_mesh, addresses
 from monarch.runtime.errors import ActorError, SupervisionError
 from monarch.runtime.future import Future
+from monarch.runtime.ipython import interactive_shell
 from monarch.runtime.liveness import ProcessId
 from monarch.runtime.node import local_node
 from monarch.runtime.port import Port, open_port
 from monarch.runtime.serialize import Payload
-from monarch.runtime.shape import Extent, Shape
+from monarch.runtime.shape import ONE_PLACE
 from monarch_kernel import registry
 from monarch_kernel.coordinator import Coordinator
 from monarch_kernel.errors import MonarchError, interruption
@@ -36,8 +37,6 @@ from monarch_kernel.registry import Record
 from monarch_kernel.view import Signal, View
 
 T = TypeVar("T")
-
-ONE_PROC = Shape.whole(Extent([], []))
 
 # The coordinator gives up on ranks well before this. It is for when the coordinator itself is held up.
 _STOP_SECONDS = 8.0
@@ -61,7 +60,7 @@ class Link:
         if not record.address:
             raise MonarchError(f"The mesh {record.name} is still starting. Try again in a moment.")
         self.record = record
-        self.coordinator = actor_mesh.reference(record.actor_id, Coordinator, ONE_PROC, [record.address])
+        self.coordinator = actor_mesh.reference(record.actor_id, Coordinator, ONE_PLACE, [record.address])
         self.port: Port[Event] = open_port(self._take_between_cells)
         self._printer = host_client().printer
         self.debugger = controller_at(record.address)

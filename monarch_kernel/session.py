@@ -14,10 +14,11 @@ from monarch.logs.terminal import kernel_shell
 from monarch.runtime import actor_mesh, addresses
 from monarch.runtime.liveness import ProcessId
 from monarch.runtime.messages import VERSION
+from monarch.runtime.shape import ONE_PLACE
 from monarch_kernel import placement, registry
 from monarch_kernel.coordinator import Coordinator
 from monarch_kernel.errors import MonarchError
-from monarch_kernel.link import ONE_PROC, Link
+from monarch_kernel.link import Link
 from monarch_kernel.mesh import Mesh
 from monarch_kernel.protocol import MeshSpec, Origin
 from monarch_kernel.registry import Record
@@ -237,7 +238,7 @@ def _create(spec: MeshSpec, origin: Origin, adopted: ProcMesh | None = None, sug
     try:
         record.address, record.actor_id = procs[0], actor_mesh.new_actor_id("coordinator")
         record.agent = host.agent_process
-        actor_mesh.spawn(record.actor_id, Coordinator, ((spec, record.token), {}), ONE_PROC, procs)
+        actor_mesh.spawn(record.actor_id, Coordinator, ((spec, record.token), {}), ONE_PLACE, procs)
         link = Link(record)
         link.answer(link.coordinator.start.call_one(origin, () if adopted is None else adopted.addresses))
         registry.update(record.name, record.token, address=record.address, actor_id=record.actor_id, agent=record.agent)

@@ -9,8 +9,9 @@ from monarch.debugger.client import debug_client
 from monarch.debugger.console import Console, Screen
 from monarch.debugger.protocol import Order, Reply
 from monarch.hosts.client import host_client, program_name
-from monarch.logs.terminal import interactive_shell, write
+from monarch.logs.terminal import write
 from monarch.runtime import future as futures
+from monarch.runtime.ipython import interactive_shell
 from monarch.runtime.port import Port, open_port
 from monarch.runtime.serialize import Payload
 

@@ -17,11 +17,11 @@ from monarch.hosts import interpreter
 from monarch.logs import catalog
 from monarch.logs.listen import Listeners
 from monarch.logs.printer import Printer
-from monarch.logs.terminal import interactive_shell
 from monarch.runtime import addresses, calls, messages
 from monarch.runtime import future as futures
 from monarch.runtime.dispatch import local_dispatcher
 from monarch.runtime.future import Future
+from monarch.runtime.ipython import interactive_shell
 from monarch.runtime.liveness import ProcessId
 from monarch.runtime.messages import VERSION, Additions, Environment, Message, NewLog
 from monarch.runtime.node import Node, local_node

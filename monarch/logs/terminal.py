@@ -7,15 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from monarch.logs.format import STDERR, STDOUT
+from monarch.runtime.ipython import interactive_shell
 
 _ERASE = "\r\x1b[K"
 
 _has_status = False
-
-
-def interactive_shell() -> Any:
-    ipython = sys.modules.get("IPython")
-    return ipython and ipython.get_ipython()
 
 
 def kernel_shell() -> Any:

@@ -16,7 +16,7 @@ from typing import NoReturn
 from monarch.runtime import addresses
 from monarch.runtime.context import root_address
 from monarch.runtime.errors import MeshFailure, SupervisionError, format_exception, group_ranks
-from monarch.runtime.future import has_ipython_shell
+from monarch.runtime.ipython import interactive_shell
 from monarch.runtime.memory import libc
 from monarch.runtime.messages import Noticed
 from monarch.runtime.node import Node, Sink, local_node
@@ -161,7 +161,7 @@ def _show(text: str) -> None:
 
 
 def _is_script() -> bool:
-    is_interactive = has_ipython_shell() or hasattr(sys, "ps1") or sys.flags.inspect
+    is_interactive = interactive_shell() or hasattr(sys, "ps1") or sys.flags.inspect
     return not is_interactive and addresses.client_pid(local_node().address) is not None
 
 

@@ -6,11 +6,12 @@ import contextvars
 import functools
 import itertools
 import math
-import sys
 import threading
 import warnings
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, Generic, Self, TypeVar
+
+from monarch.runtime.ipython import interactive_shell
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -281,14 +282,8 @@ def check_timeout(seconds: float, name: str = "timeout") -> None:
         raise ValueError(f"{name} must be a finite number of seconds, at least 0, not {seconds}")
 
 
-def has_ipython_shell() -> bool:
-    # The module may be half imported, by another thread.
-    get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
-    return bool(get_ipython and get_ipython())
-
-
 def _is_users_cell() -> bool:
-    return has_ipython_shell() and threading.current_thread() is threading.main_thread()
+    return bool(interactive_shell()) and threading.current_thread() is threading.main_thread()
 
 
 def _warn_if_blocking_a_loop() -> None:

@@ -13,6 +13,7 @@ from monarch.runtime import future as futures
 from monarch.runtime.context import current_owner
 from monarch.runtime.errors import SupervisionError
 from monarch.runtime.future import Future
+from monarch.runtime.ipython import interactive_shell
 from monarch.runtime.node import Sink, local_node
 from monarch.runtime.shape import Extent, Point, Shape
 from monarch.tensor.exchanges import Introduce
@@ -128,7 +129,7 @@ class Engine(Sink):
     def _at_exit(self) -> None:
         """A script that has run to its end waits for the ranks, whose last work may be to save its results."""
         if not self.ended:
-            is_hurried = futures.has_ipython_shell() or hasattr(sys, "last_value")
+            is_hurried = interactive_shell() or hasattr(sys, "last_value")
             try:
                 with contextlib.suppress(TimeoutError, KeyboardInterrupt):
                     if failure := self._finish(_SECONDS_AT_EXIT if is_hurried else None):

@@ -1,9 +1,11 @@
 import importlib
 import importlib.util
 import sys
+import types
 
 import pytest
 
+from monarch.logs.terminal import kernel_shell
 from monarch.runtime.imports import when_imported
 
 
@@ -21,3 +23,9 @@ def test_a_module_is_prepared_once_however_it_was_looked_for_before(tmp_path, mo
     module = importlib.reload(importlib.import_module("comes_late"))
     del sys.modules["comes_late"]
     assert (prepared, sys.meta_path) == ([module], finders)
+
+
+def test_a_half_imported_ipython_is_no_shell(monkeypatch):
+    """Any thread may ask, while another is importing it."""
+    monkeypatch.setitem(sys.modules, "IPython", types.ModuleType("IPython"))
+    assert kernel_shell() is None

@@ -46,7 +46,7 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 
 bench: $(INSTALLED) $(PEERS_INSTALLED)
-	$(BIN)/python -m benchmarks.run --peers .venv-peers/bin/python $(ARGS)
+	$(BIN)/python -m benchmarks.run --peers .venv-peers/bin/python --plot docs/images/performance.png $(ARGS)
 
 labextension: $(NODE_INSTALLED) | $(INSTALLED)
 	$(IN_VENV) npm --prefix labextension run build

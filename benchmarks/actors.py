@@ -50,13 +50,13 @@ def section(peers: Interpreter | None) -> Section:
     return Section("Through `monarch.actor`, from a script that has imported torch", ROWS, subjects, NOTES)
 
 
-def measure(interpreter: Interpreter, script: Path = SCRIPT) -> Figures:
+def measure(interpreter: Interpreter, script: Path = SCRIPT, *arguments: str) -> Figures:
     with fresh_workspace(interpreter, {}) as workspace:
         results = workspace.folder / "figures.json"
         try:
             subprocess.run(
                 # -P keeps this folder's module names off the subject's import path.
-                [str(interpreter.executable), "-P", str(script), str(results)],
+                [str(interpreter.executable), "-P", str(script), str(results), *arguments],
                 cwd=workspace.folder,
                 env=workspace.env,
                 stdin=subprocess.DEVNULL,

@@ -1,7 +1,8 @@
 """Drive a real Jupyter kernel as a front end would, and time its cells."""
 
+import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from queue import Empty
@@ -33,7 +34,7 @@ class Execution:
 
 class Kernel:
     def __init__(self, manager: KernelManager, client: BlockingKernelClient, workspace: Workspace) -> None:
-        self._workspace = workspace
+        self.workspace = workspace
         self._manager = manager
         self._client = client
 
@@ -50,13 +51,36 @@ class Kernel:
 
     def execute(self, code: str) -> Execution:
         started = time.perf_counter()
-        request = self._client.execute(code, allow_stdin=False)
+        return self._finish(code, self._client.execute(code, allow_stdin=False), started)
+
+    def value(self, expression: str) -> Any:
+        printed = self.execute(f"import json\nprint(json.dumps({expression}))").stream("stdout")
+        return json.loads(printed.splitlines()[-1])
+
+    def complete(self, code: str) -> list[str]:
+        """What Tab offers at the end of the code."""
+        request = self._client.complete(code)
+        matches: list[str] = next(self._answers(self._client.shell_channel, request))["content"]["matches"]
+        return matches
+
+    def converse(self, code: str, lines: Iterable[str]) -> tuple[Execution, list[float]]:
+        """Run a cell that asks for these lines. Also returns how long each of its prompts took to come."""
+        started = asked = time.perf_counter()
+        request, waits = self._client.execute(code, allow_stdin=True), []
+        for line in lines:
+            self._receive(self._client.stdin_channel)
+            waits.append(time.perf_counter() - asked)
+            asked = time.perf_counter()
+            self._client.input(line)
+        return self._finish(code, request, started), waits
+
+    def _finish(self, code: str, request: str, started: float) -> Execution:
         messages = []
         for message in self._answers(self._client.iopub_channel, request):
             if message["content"].get("execution_state") == "idle":
                 break
             messages.append(message)
-        execution = Execution(time.perf_counter() - started, messages, self._workspace)
+        execution = Execution(time.perf_counter() - started, messages, self.workspace)
 
         reply = next(self._answers(self._client.shell_channel, request))["content"]
         if reply["status"] != "ok":
@@ -104,7 +128,7 @@ def running_kernel(interpreter: Interpreter, module: str, workspace: Workspace) 
     client = manager.blocking_client()
     client.context = context
     try:
-        client.start_channels(stdin=False, hb=False, control=False)
+        client.start_channels(hb=False, control=False)
         kernel = Kernel(manager, client, workspace)
         kernel.wait_until_ready()
         yield kernel

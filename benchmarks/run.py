@@ -5,7 +5,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from benchmarks import actors, cells, clusters, logs, machine, report, safety, tensors, widget
+from benchmarks import actors, cells, clusters, logs, machine, plot, report, safety, scaling, tensors, values, widget
 from benchmarks.model import BenchmarkError, Figures, Section
 from benchmarks.workspace import Interpreter
 
@@ -14,6 +14,8 @@ SECTIONS = {
     "actors": actors.section,
     "tensors": tensors.section,
     "clusters": clusters.section,
+    "values": values.section,
+    "scaling": scaling.section,
     "safety": safety.section,
     "logs": logs.section,
     "widget": widget.section,
@@ -25,10 +27,15 @@ def main() -> None:
     if sys.platform != "linux":
         sys.exit("The benchmarks need Linux, where proportional memory use can be measured.")
     print(report.bullets([*machine.describe(options.peers), f"Rounds: {options.rounds}, medians shown"]))
+    results = []
     for name in [options.only] if options.only else SECTIONS:
         section = SECTIONS[name](options.peers)
-        rounds = measure_rounds(name, section, options.rounds)
+        rounds = measure_rounds(name, section, min(options.rounds, section.most_rounds or options.rounds))
         print(f"\n{report.render(section, rounds)}", flush=True)
+        results.append((section, rounds))
+    if options.plot and options.peers and not options.only:
+        plot.draw(results, options.plot)
+        print(f"The plot is in {options.plot}", file=sys.stderr)
 
 
 def measure_rounds(name: str, section: Section, count: int) -> report.RoundsBySubject:
@@ -54,6 +61,7 @@ def _parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--rounds", type=int, default=3, metavar="N", help="rounds per subject (default: 3)")
     parser.add_argument("--only", choices=list(SECTIONS), help="time one section")
+    parser.add_argument("--plot", type=Path, metavar="PNG", help="where a whole run with peers draws its plot")
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")

@@ -7,13 +7,13 @@ import json
 import math
 import os
 import socket
-import subprocess
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from statistics import median
 from typing import Any
 
+from benchmarks.conversation import conversation
 from benchmarks.kernel import Kernel, running_kernel
 from benchmarks.model import OURS_NAME, BenchmarkError, Figures, Role, Row, Section, Subject
 from benchmarks.workspace import OUR_INTERPRETER, Interpreter, Workspace, fresh_workspace
@@ -88,11 +88,6 @@ def measure() -> Figures:
         return figures | _cast(kernel, workspace)
 
 
-def _value(kernel: Kernel, expression: str) -> Any:
-    printed = kernel.execute(f"import json\nprint(json.dumps({expression}))").stream("stdout")
-    return json.loads(printed.splitlines()[-1])
-
-
 def _interleaved(ours: Callable[[], Any], baseline: Callable[[], Any], count: int) -> list[tuple[Any, Any]]:
     pairs = []
     for number in range(WARM_UP_PAIRS + count):
@@ -105,36 +100,14 @@ def _torchrun(workspace: Workspace) -> Iterator[Callable[[str], list[float]]]:
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     options = [f"--nproc-per-node={RANKS}", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    with _child(workspace, "torchrun", *options, "-m", "benchmarks.training") as ask:
+    with conversation(workspace, "torchrun", *options, "-m", "benchmarks.training") as ask:
         yield lambda name: json.loads(ask(name, b"\n"))
-
-
-@contextmanager
-def _child(workspace: Workspace, program: str, *arguments: str) -> Iterator[Callable[[str | None, bytes], str]]:
-    """A program that ends with its input. Yields a function that sends it a line, and reads up to an ending."""
-    command = [str(OUR_INTERPRETER.executable.with_name(program)), *arguments]
-    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": workspace.log}
-    with subprocess.Popen(command, env=workspace.env, cwd=workspace.folder, **pipes) as process:
-
-        def ask(line: str | None, ending: bytes) -> str:
-            assert process.stdin and process.stdout
-            if line is not None:
-                os.write(process.stdin.fileno(), f"{line}\n".encode())
-            answer = b""
-            while not answer.endswith(ending):
-                if not (chunk := os.read(process.stdout.fileno(), 1 << 16)):
-                    raise BenchmarkError(f"{program} ended early, after printing {answer!r}")
-                answer += chunk
-            return answer.decode()
-
-        yield ask
-        process.communicate()
 
 
 def _step_cost(name: str, kernel: Kernel, under_torchrun: Callable[[str], list[float]]) -> Figures:
     def on_mesh() -> Any:
         kernel.execute(f"%remote --out bursts workload({name!r}).burst()")
-        return _value(kernel, "bursts.values()[0]")
+        return kernel.value("bursts.values()[0]")
 
     pairs = _interleaved(on_mesh, lambda: under_torchrun(name), PAIRS[name])
     for (_, loss), (_, their_loss) in pairs:
@@ -153,7 +126,7 @@ def _empty_cell_cost(kernel: Kernel) -> Figures:
 
     pairs = _interleaved(lambda: burst("tracking"), lambda: burst("not_tracking"), PAIRS["empty"])
     kernel.execute("%remote --out untracked World.ledger = tracking; untracked_cells")
-    if min(_value(kernel, "untracked.values()")) < len(pairs) * CELLS_PER_BURST:
+    if min(kernel.value("untracked.values()")) < len(pairs) * CELLS_PER_BURST:
         raise BenchmarkError("replacing World.ledger no longer switches the tracking off")
     return {"empty cost": median(ours / baseline for ours, baseline in pairs) - 1}
 
@@ -162,8 +135,8 @@ def _recovery(kernel: Kernel) -> Figures:
     kernel.execute("from benchmarks import recovering")
     delays = (0.3 + 0.037 * number for number in range(FAILURES))  # So that Stop lands in different parts of a step.
     return {
-        "raise": median(_value(kernel, "recovering.after_raise()") for _ in range(FAILURES)),
-        "stop": median(_value(kernel, f"recovering.after_stop({delay})") for delay in delays),
+        "raise": median(kernel.value("recovering.after_raise()") for _ in range(FAILURES)),
+        "stop": median(kernel.value(f"recovering.after_stop({delay})") for delay in delays),
     }
 
 
@@ -172,7 +145,7 @@ def _cast(kernel: Kernel, workspace: Workspace) -> Figures:
     kernel.execute(f"%monarch start {DEBUGGED_RANKS} --backend none --name {name}")
     kernel.execute("%%remote --bg\nsteps = 0\nbreakpoint()\n" + "steps += 1\n" * (CASTS + 2))
     seconds = []
-    with _child(workspace, "monarch", "debug", name) as ask:
+    with conversation(workspace, "monarch", "debug", name) as ask:
         listing = ask(None, PROMPT)
         while f"{everyone}stopped" not in listing:
             listing = ask("list", PROMPT)

@@ -74,10 +74,14 @@ class RankShell(InteractiveShell):
             return
         self.compile.next_name = filename  # type: ignore[attr-defined]
         cell = self.run_cell_async(source, transformed_cell=code)
-        if ("await" in code or "async" in code) and self.should_run_async(source, transformed_cell=code):
-            result = self._run_in_loop(cell)
-        else:
-            result = _run_without_loop(cell)
+        try:
+            if ("await" in code or "async" in code) and self.should_run_async(source, transformed_cell=code):
+                result = self._run_in_loop(cell)
+            else:
+                result = _run_without_loop(cell)
+        except RecursionError as error:  # From parsing. IPython catches only the other errors of that.
+            cell.close()
+            self.error, result = error.with_traceback(None), None
         self.events.trigger("post_execute")
         self.events.trigger("post_run_cell", result)
         self.last_execution_result = None

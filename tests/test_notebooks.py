@@ -18,6 +18,7 @@ DEBUGGING = NOTEBOOKS / "03_find_a_nan.ipynb"
 ACTORS = NOTEBOOKS / "04_actors_and_supervision.ipynb"
 GRPO = NOTEBOOKS / "05_grpo.ipynb"
 TENSORS = NOTEBOOKS / "06_distributed_tensors.ipynb"
+FINE_TUNING = NOTEBOOKS / "07_fine_tune_and_resume.ipynb"
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -34,7 +35,11 @@ def executed_cells(path, folder):
     print(result.stdout, result.stderr)  # pytest shows it if the test fails.
     assert result.returncode == 0
     assert path.read_bytes() == stored
-    return {cell.id: cell for cell in nbformat.read(copy, as_version=4).cells if cell.cell_type == "code"}
+    return code_cells(copy)
+
+
+def code_cells(path):
+    return {cell.id: cell for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"}
 
 
 def text_of(cell):
@@ -171,6 +176,25 @@ def test_distributed_tensors_train_as_one_process_does(tmp_path):
     for phrase in ("first stage: tensor([2.])", "on rank 3", "# Rank 3 is out of bounds.", "IndexError"):
         assert phrase in text_of(cells["error"])
     assert len({lines_of(text_of(cells["remote"]), rank)[0] for rank in range(4)}) == 4
+
+
+@pytest.mark.timeout(900)
+def test_fine_tuning_resumes_on_another_number_of_ranks(tmp_path):
+    # In a process of its own, as the hub's client keeps its connections open.
+    download = [Path(sys.executable).with_name("hf"), "download", "distilbert/distilgpt2", "model.safetensors"]
+    if subprocess.run(download).returncode:
+        pytest.skip("needs a network: `hf download distilbert/distilgpt2 model.safetensors` failed")
+    copy, shortened = tmp_path / FINE_TUNING.name, ["-y", "{STEPS: 1, BLOCKS: 1, TOKENS: 8}"]
+    subprocess.run([sys.executable, "-m", "papermill", FINE_TUNING, copy, *shortened], check=True)
+
+    printed = {name: text_of(cell) for name, cell in code_cells(copy).items()}
+    assert "[0-1] Of a weight of (768, 3072), this rank holds (384, 3072)" in printed["build"]
+    reports = re.findall(r"^\[(.+)\] step +(\d+) +held-out loss (\S+)$", "".join(printed.values()), re.MULTILINE)
+    assert [report[:2] for report in reports] == [("0-1", "0"), ("0-1", "1"), ("0-1", "2"), ("0-2", "2")]
+    first, second, uninterrupted, resumed = (float(report[2]) for report in reports)
+    assert first > second > uninterrupted + 0.01
+    assert resumed == pytest.approx(uninterrupted, abs=1e-3)
+    assert "Equal: 17 weights, Adam's state for 15 of them, and {'step': 1}" in printed["check"]
 
 
 def test_the_runner_prints_output_and_stops_at_an_unexpected_error(tmp_path):

@@ -78,6 +78,8 @@ class Rank(Actor):
         os.environ.update(rank_variables(by_host if is_real else point, *store_at))
         importlib.invalidate_caches()  # The user's modules may have been copied here since the fork server looked.
         publisher.prepare_libraries()
+        # IPython sets it. Lightning would take this for a lone notebook, refuse DDP, and fork ranks of its own.
+        vars(sys).pop("ps1", None)
         modules.report_again()
         if self._threads:
             torch.set_num_threads(self._threads)
@@ -247,7 +249,7 @@ class Rank(Actor):
         shell.display_pub.begin(cell.run)
         shell.value, shell.installs = None, Installs(self._world.store, cell.run)
         if shell.error is not None and not cell.is_post_mortem:
-            with loaders.impatient() if isinstance(shell.error, KeyboardInterrupt) else contextlib.nullcontext():
+            with loaders.impatient() if _is_stop(shell.error) else contextlib.nullcontext():
                 shell.error = None
                 gc.collect()  # An exception and its frames refer to each other.
         for left_by_pdb in ("__return__", "__exception__"):
@@ -275,12 +277,19 @@ class Rank(Actor):
             error, released = chain[released[-1] + 1], []
         text, summary = format_exception(error, frames.is_left_out), summarize(error)
         ending = Ending.RELEASED if released else Ending.RAISED
-        if isinstance(error, KeyboardInterrupt | bdb.BdbQuit) or summary.startswith("RuntimeError: KeyboardInterrupt"):
+        if _is_stop(error) or summary.startswith("RuntimeError: KeyboardInterrupt"):
             ending = Ending.INTERRUPTED
         trace, found, rest = text.rpartition(summary)
         trace, message = (trace, summary + rest) if found else (text + "\n", summary)
         place = frames.users_place(frames.stack_of_error(error))
         return Problem(ending, trace, message, place, self._world.activity.waits.abandoned)
+
+
+def _is_stop(error: BaseException | None) -> bool:
+    """Scripts, and Lightning, answer Ctrl-C by exiting."""
+    if isinstance(error, SystemExit):
+        return _is_stop(error.__context__)
+    return isinstance(error, KeyboardInterrupt | bdb.BdbQuit)
 
 
 def _dump_elsewhere(dumps: int) -> None:

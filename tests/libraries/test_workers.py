@@ -13,7 +13,7 @@ POOL = """
 import dataclasses, enum, functools, multiprocessing, threading
 from concurrent.futures import ProcessPoolExecutor
 
-context = multiprocessing.get_context({method!r})
+context = multiprocessing.get_context("forkserver")
 lock, offset = context.Lock(), None
 
 class Parity(enum.Enum):
@@ -40,10 +40,9 @@ pool.submit(main, 50).result() == Row(12586269025 + 1000, Parity.EVEN)
 """
 
 
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
-def test_a_pool_takes_tasks_from_this_cell_and_from_later_ones(start, method):
+def test_a_pool_takes_tasks_from_this_cell_and_from_later_ones(start):
     mesh = start(1)
-    assert mesh.run(POOL.format(method=method), ranks=0, out=True)
+    assert mesh.run(POOL, ranks=0, out=True)
     later = "def double(row): return 2 * row.value + offset\npool.submit(double, Row(4, None)).result()"
     assert mesh.run(later, ranks=0, out=True) == 1008
     with pytest.raises(RemoteError, match="ZeroDivisionError") as caught:

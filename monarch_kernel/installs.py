@@ -16,7 +16,7 @@ from collections.abc import Callable
 import torch.distributed as dist
 
 _INSTALLER = re.compile(
-    r"(python[\d.]* -m )?(pip[\d.]*|uv( pip)?|conda|mamba|micromamba)( \S+)*? (install|uninstall|remove|update)\b"
+    r"(python[\d.]* -m )?(pip[\d.]*|uv( pip)?|conda|mamba|micromamba)( -\S+)* (install|uninstall|remove|update)\b"
 )
 _SEPARATORS = {";", "&&", "||", "&"}
 _POLL_SECONDS = 0.05

@@ -43,11 +43,26 @@ def reap() -> Iterator[tuple[int, int]]:
 def kill_children(spare: Collection[int] = ()) -> None:
     """Kill children, then the orphans that this leaves us with, until only the spared ones remain."""
     while children := [child for child in psutil.Process().children() if child.pid not in spare]:
-        for child in children:
+        doomed = [child for child in children if not _is_tracker(child)] or _outlasting(children)
+        for child in doomed:
             kill(child.pid)
         # One that is stuck in the kernel, or that is another user's, must not hold us up.
-        if psutil.wait_procs(children, timeout=1)[1]:
+        if _outlasting(doomed):
+            for tracker in set(children).difference(doomed):
+                with contextlib.suppress(psutil.Error):
+                    tracker.kill()
             return
+
+
+def _is_tracker(child: psutil.Process) -> bool:
+    """multiprocessing's tracker frees shared memory once all who used it have gone, and then ends by itself."""
+    with contextlib.suppress(psutil.Error):
+        return any("multiprocessing.resource_tracker import" in word for word in child.cmdline())
+    return False
+
+
+def _outlasting(children: list[psutil.Process]) -> list[psutil.Process]:
+    return psutil.wait_procs(children, timeout=1)[1]
 
 
 def describe_exit(code: int) -> str:

@@ -98,6 +98,7 @@ def test_hosts_take_turns_and_every_rank_gets_its_hosts_exit_code(monkeypatch):
         ("cd project && pip uninstall -y x; uv pip install -e .", True),
         ("/opt/conda/bin/conda install --yes x", True),
         ("pip list", False),
+        ("uv run train.py update", False),
         ("echo pip install x", False),
         ("pip install x && python train.py", False),
         ("pip install --target /tmp/$LOCAL_RANK x", False),

@@ -123,3 +123,17 @@ def test_a_cached_function_from_a_cell_can_be_pulled(start):
     source = "import functools\n@functools.lru_cache(8)\ndef count(n): return n and 1 + count(n - 1)\ncount"
     count = start(1).run(source, ranks=0, out=True)
     assert (count(3), count.cache_info().currsize, count.cache_info().maxsize) == (3, 4, 8)
+
+
+def test_the_shared_memory_of_a_killed_rank_is_freed(start):
+    mesh = start(1)
+    source = """
+import multiprocessing.shared_memory, os, time
+block = multiprocessing.shared_memory.SharedMemory(create=True, size=1)
+multiprocessing.Process(target=time.sleep, args=(1000,)).start()
+block.name"""
+    path = f"/dev/shm/{mesh.run(source, ranks=0, out=True)}"
+    assert os.path.exists(path)
+    with pytest.raises(RemoteError, match="SIGKILL"):
+        mesh.run(f"os.kill(os.getpid(), {signal.SIGKILL})")
+    wait_until(lambda: not os.path.exists(path), seconds=5)

@@ -1,7 +1,7 @@
 """Pickling tensors so that their data travels out of band, once for each storage.
 
 Views and tied weights stay tied, and only the part of a storage that the message's tensors use is sent.
-A tensor that has its storage to itself, and skips most of that part, is sent without the gaps.
+If they skip most of that part and share no element, they are sent without the gaps.
 Nothing here imports torch until a tensor arrives.
 """
 
@@ -10,17 +10,15 @@ from __future__ import annotations
 import sys
 from typing import TYPE_CHECKING, Any
 
-from monarch.runtime import memory
+from monarch.runtime import gaps, memory
+from monarch.runtime.gaps import Dims, Layout
 
 if TYPE_CHECKING:
     import torch
 
-_ALIGNMENT = 64
 _GAPS_FROM = 64 << 10
 _WITHOUT_GAPS = -1
 """In place of a span's start."""
-
-_Layout = tuple[int, ...]
 
 
 class Span:
@@ -42,17 +40,6 @@ class Span:
             self.storage, self.origin = self.storage[self.start : self.stop].cpu(), self.start
         return memory.view_at(self.storage.data_ptr() + self.start - self.origin, self.stop - self.start)
 
-    def close_gaps(self, start: int, width: int, size: _Layout, stride: _Layout) -> None:
-        """Hold a copy of one tensor's elements instead. A torch operation here could be taken by an active mesh."""
-        import numpy
-
-        axes, element = _moving_axes(size, stride)[::-1], numpy.dtype(f"u{width}" if width <= 8 else f"V{width}")
-        shape, steps = [size[axis] for axis in axes], [stride[axis] * width for axis in axes]
-        spread = numpy.ndarray(shape, element, self.view(), start - self.start, steps)
-        closed = Span.allocate(_WITHOUT_GAPS, spread.nbytes)
-        numpy.copyto(numpy.ndarray(shape, element, closed.view()), spread)
-        vars(self).update(vars(closed))
-
     def on(self, device: str) -> torch.UntypedStorage:
         """The storage of a span that has arrived, moved to its device the first time."""
         if device != "cpu" and self.storage.device.type == "cpu":
@@ -60,6 +47,16 @@ class Span:
 
             self.storage = torch.UntypedStorage(self.storage.nbytes(), device=device).copy_(self.storage)
         return self.storage
+
+
+class _Use:
+    """What one message takes from one storage. `closed_size` is what that would come to without gaps."""
+
+    __slots__ = ("closed_size", "is_whole", "layouts", "span")
+
+    def __init__(self, span: Span) -> None:
+        self.span, self.closed_size, self.is_whole = span, 0, False
+        self.layouts: list[tuple[int, int, Dims, Dims]] = []
 
 
 class TensorReducer:
@@ -70,8 +67,7 @@ class TensorReducer:
         self.kinds = (torch.Tensor, torch.nn.Parameter, torch.UntypedStorage, torch.TypedStorage)
         """Other tensors (subclasses, quantized, conjugated) reduce themselves, down to one of these."""
         self._to_cpu = to_cpu
-        self._spans: dict[int, Span] = {}
-        self._with_gaps: dict[Span, tuple[int, int, _Layout, _Layout]] = {}
+        self._uses: dict[int, _Use] = {}
 
     def reduce(self, value: Any) -> Any:
         torch, kind = self._torch, type(value)
@@ -82,64 +78,51 @@ class TensorReducer:
         storage, dtype = (value, None) if kind is torch.UntypedStorage else (value._untyped_storage, value.dtype)
         if storage.device.type not in ("cpu", "cuda"):
             return NotImplemented
-        return _storage, (self._span(storage, 0, storage.nbytes()), self._device(storage), dtype)
+        use = self._use(storage, 0, storage.nbytes())
+        use.is_whole = True
+        return _storage, (use.span, self._device(storage), dtype)
 
     def close_gaps(self) -> None:
-        """After the last tensor, since only then is it known which ones share their storage."""
-        for span, layout in self._with_gaps.items():
-            span.close_gaps(*layout)
+        """After the last tensor, since only then is it known how much of each span is used."""
+        for use in self._uses.values():
+            span = use.span
+            if use.is_whole or span.stop - span.start < max(_GAPS_FROM, 2 * use.closed_size + 1):
+                continue
+            layouts = list(map(Layout._make, use.layouts))
+            if gaps.are_apart(layouts, span.view(), span.start):
+                closed = Span.allocate(_WITHOUT_GAPS, use.closed_size)
+                gaps.close(layouts, span.view(), span.start, closed.view())
+                vars(span).update(vars(closed))
 
     def _describe(self, tensor: torch.Tensor) -> tuple[Any, ...]:
         storage, width = tensor.untyped_storage(), tensor.element_size()
         size, stride = tuple(tensor.shape), tensor.stride()
         start = int(tensor.storage_offset()) * width
-        span = None
-        if extent := tensor.nbytes:
+        span, closed_start = None, 0
+        extent = closed_size = tensor.nbytes
+        if extent:
             if not tensor.is_contiguous():
-                extent = width * (1 + sum((count - 1) * step for count, step in zip(size, stride, strict=True)))
+                layout = Layout(start, width, size, stride)
+                extent, closed_size = layout.extent(), layout.closed(0).extent()
             if start + extent > storage.nbytes():
                 raise ValueError(f"the storage of a tensor of shape {size} has been freed")
-            is_first = id(storage) not in self._spans
-            span = self._span(storage, start - start % _ALIGNMENT, start + extent)
-            if is_first and extent >= _GAPS_FROM and _is_mostly_gaps(size, stride):
-                self._with_gaps[span] = start, width, size, stride
+            use = self._use(storage, start - start % gaps.ALIGNMENT, start + extent)
+            span, closed_start = use.span, use.closed_size
+            use.closed_size += gaps.aligned(closed_size)
+            use.layouts.append((start, width, size, stride))
         device = "cpu" if tensor.is_cpu else self._device(storage)
-        return span, device, tensor.dtype, start, size, stride, tensor.requires_grad
+        return span, device, tensor.dtype, start, closed_start, size, stride, tensor.requires_grad
 
-    def _span(self, storage: torch.UntypedStorage, start: int, stop: int) -> Span:
-        span = self._spans.get(id(storage))
-        if span is None:
-            span = self._spans[id(storage)] = Span(storage, start, stop)
+    def _use(self, storage: torch.UntypedStorage, start: int, stop: int) -> _Use:
+        use = self._uses.get(id(storage))
+        if use is None:
+            use = self._uses[id(storage)] = _Use(Span(storage, start, stop))
         else:
-            span.start, span.stop = min(span.start, start), max(span.stop, stop)
-            self._with_gaps.pop(span, None)
-        return span
+            use.span.start, use.span.stop = min(use.span.start, start), max(use.span.stop, stop)
+        return use
 
     def _device(self, storage: torch.UntypedStorage) -> str:
         return "cpu" if self._to_cpu else str(storage.device)
-
-
-def _moving_axes(size: _Layout, stride: _Layout) -> list[int]:
-    """Those along which the address changes, from the shortest step to the longest."""
-    return sorted((axis for axis in range(len(size)) if size[axis] > 1 and stride[axis]), key=stride.__getitem__)
-
-
-def _is_mostly_gaps(size: _Layout, stride: _Layout) -> bool:
-    """Not if elements may overlap, since they would then come apart."""
-    extent = elements = 1
-    for axis in _moving_axes(size, stride):
-        if stride[axis] < extent:
-            return False
-        extent, elements = extent + (size[axis] - 1) * stride[axis], elements * size[axis]
-    return extent > 2 * elements
-
-
-def _stride_without_gaps(size: _Layout, stride: _Layout) -> _Layout:
-    """The axes keep their order in memory, and expanded ones stay so."""
-    closed, step = [min(each, 1) for each in stride], 1
-    for axis in _moving_axes(size, stride):
-        closed[axis], step = step, step * size[axis]
-    return tuple(closed)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
@@ -152,8 +135,9 @@ def _tensor(
     device: str,
     dtype: torch.dtype,
     start: int,
-    size: _Layout,
-    stride: _Layout,
+    closed_start: int,
+    size: Dims,
+    stride: Dims,
     requires_grad: bool,
 ) -> torch.Tensor:
     import torch
@@ -161,7 +145,7 @@ def _tensor(
     if span is None:
         return torch.empty_strided(size, stride, dtype=dtype, device=device, requires_grad=requires_grad)
     if span.start == _WITHOUT_GAPS:
-        start, stride = span.origin, _stride_without_gaps(size, stride)
+        start, _, _, stride = Layout(start, dtype.itemsize, size, stride).closed(span.origin + closed_start)
     tensor = torch.empty(0, dtype=dtype, device=device)
     tensor.set_(span.on(device), (start - span.origin) // dtype.itemsize, size, stride)
     return tensor.requires_grad_() if requires_grad else tensor

@@ -114,7 +114,7 @@ def test_a_view_that_is_mostly_gaps_travels_without_them(keeper, wrap):
         arrived = round_trip(keeper, view)
         assert torch.equal(arrived, view)
         assert (type(arrived), arrived.requires_grad) == (type(view), view.requires_grad)
-        assert size_sent(view) <= view.nbytes
+        assert size_sent(view) <= view.nbytes + 64
 
 
 def test_a_view_with_gaps_stays_tied_to_others_of_its_storage(keeper):
@@ -125,23 +125,36 @@ def test_a_view_with_gaps_stays_tied_to_others_of_its_storage(keeper):
         assert column.nonzero().tolist() == [[7]]
 
 
+@pytest.mark.parametrize("data", [torch.rand(4000, 50), torch.rand(50, 4000).t()], ids=["by row", "by column"])
+def test_the_parts_of_a_scatter_cost_what_they_hold(data):
+    for whole in ([data[:, :-1], data[:, -1]], [data[:3000], data[3000:]]):
+        parts = [each[:200] for each in whole]
+        assert all(map(torch.equal, as_received(parts), parts))
+        assert size_sent(parts) < 1.1 * sum(part.nbytes for part in parts)
+
+
+AXES = st.lists(st.tuples(st.integers(1, 4), st.sampled_from([0, 1, 2, 3, 9, 40, 41, 200])), max_size=3)
+DTYPES = st.sampled_from([torch.uint8, torch.int16, torch.int64, torch.complex128])
+
+
 @settings(max_examples=150, derandomize=True, deadline=None)
-@given(
-    st.lists(st.tuples(st.integers(1, 4), st.sampled_from([0, 1, 2, 3, 9, 40, 41, 200])), max_size=4),
-    st.integers(0, 70),
-    st.sampled_from([torch.bool, torch.bfloat16, torch.float32, torch.int64, torch.complex128]),
-)
-def test_any_layout_keeps_its_values_and_which_elements_are_the_same(axes, offset, dtype):
-    size, stride = [count for count, _ in axes], [step for _, step in axes]
-    base = torch.randn(3000, generator=torch.Generator().manual_seed(offset)).relu().to(dtype)
-    sent = base.as_strided(size, stride, offset)
+@given(st.lists(st.tuples(AXES, st.sampled_from([0, 1, 2, 9, 70, 900]), DTYPES), min_size=1, max_size=3))
+def test_any_views_keep_their_values_and_which_bytes_they_share(views):
+    def places(tensor):
+        starts = torch.arange(50_000).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).flatten()
+        return [start * tensor.itemsize + byte for start in starts.tolist() for byte in range(tensor.itemsize)]
+
+    base = torch.randint(64, (48_000,), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    sent = [
+        base.view(dtype).as_strided([count for count, _ in axes], [step for _, step in axes], offset)
+        for axes, offset, dtype in views
+    ]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tensors, "_GAPS_FROM", 0)
         arrived = as_received(sent)
-    assert arrived.dtype == dtype
-    assert torch.equal(arrived, sent)
-    places = [torch.arange(3000).as_strided(size, each.stride()).flatten().tolist() for each in (sent, arrived)]
-    assert len(set(places[0])) == len(set(places[1])) == len(set(zip(*places, strict=True)))
+    torch.testing.assert_close(arrived, sent, rtol=0, atol=0)
+    before, after = ([place for tensor in each for place in places(tensor)] for each in (sent, arrived))
+    assert len(set(before)) == len(set(after)) == len(set(zip(before, after, strict=True)))
 
 
 def test_arrays_with_gaps_travel_out_of_band():

@@ -76,7 +76,7 @@ NOTES = [
         "A pull brings 4 KB from each rank. A scatter splits a transposed 4 MB matrix, whatever the number of ranks. "
         f"The log has {LINES} lines from each rank, of which one matches."
     ),
-    "`status` includes 100 ms in which it samples the ranks' use of CPU, and a debugger waits 150 ms for late ranks.",
+    "`status` includes 100 ms in which it samples the ranks' use of CPU.",
     (
         f"Idle CPU is the time of all threads of all processes over {IDLE_SECONDS:g} s, from {SETTLING_SECONDS:g} s "
         "after the last command, with no log widget or side panel open. gloo wakes a thread in each rank 100 times "

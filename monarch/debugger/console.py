@@ -120,13 +120,21 @@ class Console:
 
     def _wait_for_arrivals(self) -> None:
         """Ranks reach a breakpoint within moments of each other, and are best shown together."""
-        for _ in range(10):
+        began = changed_at = time.monotonic()
+        while time.monotonic() < min(changed_at + _ARRIVAL_SECONDS, began + 10 * _ARRIVAL_SECONDS):
             known, self.sessions = self.sessions, self._controller.sessions.call_one().get()
-            if not self.sessions or known == self.sessions:
+            if not self.sessions or self._have_all_stopped():
                 break
-            time.sleep(_ARRIVAL_SECONDS)
+            if known != self.sessions:
+                changed_at = time.monotonic()
+            time.sleep(_ARRIVAL_SECONDS / 10)
         self._unread()
         self.sessions = self._controller.sessions.call_one().get()
+
+    def _have_all_stopped(self) -> bool:
+        """Every rank of the actors that have a session."""
+        sizes = {session.actor_id: session.mesh_size for session in self.sessions}
+        return len({(session.actor_id, session.rank) for session in self._stopped()}) == sum(sizes.values())
 
     def _handle(self, line: str, before_reply: Callable[[], None]) -> bool | None:
         """Returns None to go on, or else whether the user has quit."""

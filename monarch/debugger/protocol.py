@@ -46,6 +46,7 @@ class Session(NamedTuple):
     rank: int
     coords: dict[str, int]
     hostname: str
+    mesh_size: int
     filename: str = ""
     lineno: int = 0
     function: str = ""

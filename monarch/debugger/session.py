@@ -81,7 +81,9 @@ class RankDebugger(pdb.Pdb):
         self._inbox: queue.SimpleQueue[Payload] = queue.SimpleQueue()
         inbox: Port[Input] = open_port(self._inbox.put)
         key, place = Key(local_node().address, threading.get_ident()), actor.place
-        self._session = Session(key, inbox, actor.mesh_id, place.rank, dict(place), socket.gethostname())
+        self._session = Session(
+            key, inbox, actor.mesh_id, place.rank, dict(place), socket.gethostname(), place.extent.nelements
+        )
         self._asked_at = ("", 0)
         self._skipped: set[tuple[str, int]] = set()
         self._was_asked_for = self._has_continued = self._was_aborted = False

@@ -60,7 +60,7 @@ class Coordinator(Actor):
             lambda entry: call_in_loop(loop, lambda: self._actors.update([entry.load()]))
         )
         self._unannounced: list[int] = []
-        self._readers = self._label = 0
+        self._readers = self._label = self._requests = 0
         self._unread: Failure | None = None
 
     @concurrent_endpoint
@@ -215,7 +215,9 @@ class Coordinator(Actor):
         self._feed.flush()
 
     @concurrent_endpoint
-    async def status(self) -> list[RankStatus]:
+    async def status(self, may_be_recent: bool = False) -> list[RankStatus]:
+        if may_be_recent and not self._is_working() and not self._actors:  # Actors work without telling us.
+            return await self._inspector.recent_status(self._requests)
         return await self._inspector.status()
 
     @concurrent_endpoint
@@ -238,6 +240,7 @@ class Coordinator(Actor):
 
     def _admit(self, front_end: Port[Event], ranks: Sequence[int]) -> None:
         """Refuse a front end that is not the attached one, and ranks that are at work."""
+        self._requests += 1
         if front_end != self._feed.front_end:
             holder = f"was taken over by process {self._client.pid}" if self._client else "is detached"
             raise MonarchError(f"The mesh {self._spec.name} {holder}. {self._rejoin()}")

@@ -1,5 +1,6 @@
 """Looking at ranks without disturbing them, whether they are idle, busy or stuck."""
 
+import time
 from collections.abc import Sequence
 
 from monarch.runtime.errors import ActorError, group_ranks
@@ -9,11 +10,24 @@ from monarch_kernel.foreman import Foreman
 from monarch_kernel.protocol import Probe, RankStatus
 
 _PEEK_SECONDS = 3.0
+# A status costs each rank milliseconds, and the widget and the panel ask for one every second.
+_RESTING_SECONDS = 10.0
 
 
 class Inspector:
     def __init__(self, crew: Crew, foreman: Foreman) -> None:
         self._crew, self._foreman = crew, foreman
+        self._at_rest: tuple[object, float, list[RankStatus]] | None = None
+
+    async def recent_status(self, requests: int) -> list[RankStatus]:
+        """The last one again, if it found every rank at rest, and the mesh has had no request or loss since."""
+        occasion, now = (requests, len(self._crew.dead)), time.monotonic()
+        if self._at_rest and self._at_rest[0] == occasion and now < self._at_rest[1]:
+            return self._at_rest[2]
+        rows = await self.status()
+        is_at_rest = all(row.state == "idle" and row.cpu_percent == 0 for row in rows)
+        self._at_rest = (occasion, now + _RESTING_SECONDS, rows) if is_at_rest else None
+        return rows
 
     async def status(self) -> list[RankStatus]:
         crew = self._crew

@@ -237,8 +237,9 @@ class Mesh:
     def stacks(self) -> str:
         return self._link.answer(self._coordinator.stacks.call_one())
 
-    def status(self) -> list[RankStatus]:
-        return self._link.answer(self._coordinator.status.call_one())
+    def status(self, *, may_be_recent: bool = False) -> list[RankStatus]:
+        """With `may_be_recent`, which suits polling, the figures of a mesh at rest can be up to 10 s old."""
+        return self._link.answer(self._coordinator.status.call_one(may_be_recent))
 
     def restart(self, *, ranks: Ranks = None, quiet: bool = False) -> None:
         """Replace the processes of some ranks, or all. The other ranks keep their variables and groups.

@@ -20,5 +20,5 @@ def describe_ranks(mesh: Mesh) -> list[dict[str, Any]]:
             "memoryBytes": row.memory_bytes,
             "gpuBytes": row.gpu_bytes,
         }
-        for row in mesh.status()
+        for row in mesh.status(may_be_recent=True)
     ]

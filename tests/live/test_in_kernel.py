@@ -3,6 +3,7 @@
 import os
 import queue
 import shlex
+import signal
 import subprocess
 
 import pytest
@@ -50,6 +51,26 @@ def test_requests_are_answered_during_a_cell_without_a_change_of_status(kernel):
     assert ask(kernel, "restart", mesh=mesh["key"], ranks=None) is None
     assert "restarted or stopped" in kernel.finish(cell).error
     assert kernel.ok("%remote print('time' in dir())").stdout == "[0-1] False\n"
+
+
+def test_a_mesh_at_rest_is_not_measured_again_until_something_happens(kernel):
+    def rows():
+        return ask(kernel, "ranks", mesh=mesh["key"])
+
+    def probes():
+        return kernel.value("__import__('monarch_kernel').current().peek('len(probed)', ranks=0)[0]")
+
+    kernel.ok("%monarch start 2")
+    (mesh,) = ask(kernel, "meshes")
+    kernel.ok("%%remote\nprobed = []\ntorch.cuda.is_initialized = lambda: probed.append(1)")
+    wait_until(lambda: (probes(), rows(), rows())[0] == probes())
+    assert int(probes()) > 0
+    before = rows()[0]["memoryBytes"]
+    kernel.ok("%remote block = b'x' * 100_000_000")
+    assert rows()[0]["memoryBytes"] > before + 50_000_000
+    wait_until(lambda: (probes(), rows(), rows())[0] == probes())
+    os.kill(rows()[1]["pid"], signal.SIGKILL)
+    wait_until(lambda: rows()[1]["state"] == "dead", seconds=8)
 
 
 def test_a_button_never_acts_on_a_later_mesh_of_the_same_name(kernel):

@@ -4,6 +4,7 @@ Only identical lines merge, and no rank's lines are reordered. So the lines whos
 exactly that rank's output.
 """
 
+import heapq
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -50,24 +51,41 @@ def merge(lines_by_rank: Mapping[int, Sequence[str]]) -> Iterator[Block]:
 
 
 def _interleave(queues: dict[_Ranks, deque[str]], shared: set[str]) -> Iterator[Block]:
-    """Take lines from the heads of the queues, holding back those that another queue has further down."""
-    remaining = {ranks: Counter(line for line in queue if line in shared) for ranks, queue in queues.items()}
-    holders = Counter(line for counts in remaining.values() for line in counts)
-    while queues:
-        heads: dict[str, list[_Ranks]] = {}
-        for ranks, queue in queues.items():
-            heads.setdefault(queue[0], []).append(ranks)
-        ready = [line for line, groups in heads.items() if holders[line] <= len(groups)]
+    """Take lines from the heads of the queues, holding back those that another queue has further down.
+
+    A round looks only at the queues that the last one moved, so the time is linear in the lines.
+    """
+    groups, lines = list(queues), list(queues.values())
+    remaining = [Counter(line for line in queue if line in shared) for queue in lines]
+    holders = Counter(line for counts in remaining for line in counts)
+    heads: dict[str, list[int]] = {}
+    by_length = sorted((-len(queue), at) for at, queue in enumerate(lines))
+    moved = list(range(len(lines)))
+    while moved or heads:
+        for at in moved:
+            heads.setdefault(lines[at][0], []).append(at)
+        arrived = dict.fromkeys(lines[at][0] for at in moved)
+        ready = [line for line in arrived if holders[line] <= len(heads[line])]
+        ready.sort(key=lambda line: min(heads[line]))
+        moved = []
         # Where queues have lines in opposite orders, one has to go unmerged: that of the longest queue.
-        for line in ready or [max(queues.values(), key=len)[0]]:
-            for ranks in heads[line]:
-                queues[ranks].popleft()
-                if not queues[ranks]:
-                    del queues[ranks]
+        for line in ready or [_longest(lines, by_length)[0]]:
+            takers = heads.pop(line)
+            for at in takers:
+                lines[at].popleft()
+                if lines[at]:
+                    moved.append(at)
                 if line in shared:
-                    remaining[ranks][line] -= 1
-                    holders[line] -= not remaining[ranks][line]
-            yield Block(tuple(sorted(rank for ranks in heads[line] for rank in ranks)), [line])
+                    remaining[at][line] -= 1
+                    holders[line] -= not remaining[at][line]
+            yield Block(tuple(sorted(rank for at in takers for rank in groups[at])), [line])
+
+
+def _longest(queues: Sequence[deque[str]], by_length: list[tuple[int, int]]) -> deque[str]:
+    """`by_length` is a heap of the queues' negated lengths and places, in which a length may be out of date."""
+    while -by_length[0][0] != len(longest := queues[by_length[0][1]]):
+        heapq.heapreplace(by_length, (-len(longest), by_length[0][1]))
+    return longest
 
 
 def _join_neighbours(blocks: Iterable[Block]) -> Iterator[Block]:

@@ -25,7 +25,8 @@ def answer(question: Completing | Describing) -> list[Suggestion] | dict[str, An
     with _lock:
         completions = itertools.islice(shell.Completer.completions(*question), _MOST_SUGGESTIONS)
         found = [Suggestion(each.start, each.end, each.text, each.type or "") for each in completions]
-    return found + [each for each in _names_in_cell(*question) if each.text not in {other.text for other in found}]
+    known = {each.text for each in found}
+    return found + [each for each in _names_in_cell(*question) if each.text not in known]
 
 
 def _names_in_cell(code: str, cursor: int) -> list[Suggestion]:

@@ -3,8 +3,9 @@
 import contextlib
 import importlib.machinery
 import os
+import sys
 from collections.abc import Mapping, Sequence
-from types import CodeType
+from types import CodeType, ModuleType
 
 from monarch.hosts import mirror, reloading
 from monarch.runtime.frames import is_users
@@ -16,6 +17,7 @@ _MOST_NAMED = 4
 
 _loaded: dict[str, Version] = {}
 _unreported: dict[str, Version] = {}
+_names: dict[str, str] = {}
 
 
 def version_of(path: str) -> Version | None:
@@ -33,6 +35,7 @@ def watch_imports() -> None:
         version = version_of(loader.path) if is_users(loader.path) else None
         code = get_code(loader, name)
         if version:
+            _names[loader.path] = name
             _note(loader.path, version)
         return code
 
@@ -51,8 +54,9 @@ def take_news() -> dict[str, Version | None]:
     """What has been loaded since the last call. None for a file whose import failed, or that is not a module."""
     if not _unreported:
         return {}
-    imported, paths = reloading.imported(), list(_unreported)
-    news = {path: _unreported.pop(path) for path in paths}
+    news = {path: _unreported.pop(path) for path in list(_unreported)}
+    # A look at every module takes 15 ms, and unshares 13 MB with the fork server.
+    imported = news if all(map(_is_under_its_name, news)) else reloading.imported()
     return {mirror.original_of(path): version if path in imported else None for path, version in news.items()}
 
 
@@ -80,6 +84,12 @@ def reload() -> None:
 
 def _note(path: str, version: Version) -> None:
     _loaded[path] = _unreported[path] = version
+
+
+def _is_under_its_name(path: str) -> bool:
+    name = _names.get(path, "__main__")
+    module = sys.modules.get(name)
+    return name != "__main__" and type(module) is ModuleType and vars(module).get("__file__") == path
 
 
 def _is_edited(path: str, loaded: Version) -> bool:

@@ -188,10 +188,14 @@ def test_fine_tuning_resumes_on_another_number_of_ranks(tmp_path):
     subprocess.run([sys.executable, "-m", "papermill", FINE_TUNING, copy, *shortened], check=True)
 
     printed = {name: text_of(cell) for name, cell in code_cells(copy).items()}
-    assert "[0-1] Of a weight of (768, 3072), this rank holds (384, 3072)" in printed["build"]
-    reports = re.findall(r"^\[(.+)\] step +(\d+) +held-out loss (\S+)$", "".join(printed.values()), re.MULTILINE)
-    assert [report[:2] for report in reports] == [("0-1", "0"), ("0-1", "1"), ("0-1", "2"), ("0-2", "2")]
-    first, second, uninterrupted, resumed = (float(report[2]) for report in reports)
+    assert "Of a weight of (768, 3072), this rank holds (384, 3072)" in lines_of(printed["build"], 1)
+    stays, joins = (
+        re.findall(r"step +(\d+) +held-out loss (\S+)", "\n".join(lines_of("".join(printed.values()), rank)))
+        for rank in (1, 2)
+    )
+    assert [step for step, _ in stays] == ["0", "1", "2", "2"]
+    assert joins == stays[-1:]
+    first, second, uninterrupted, resumed = (float(loss) for _, loss in stays)
     assert first > second > uninterrupted + 0.01
     assert resumed == pytest.approx(uninterrupted, abs=1e-3)
     assert "Equal: 17 weights, Adam's state for 15 of them, and {'step': 1}" in printed["check"]

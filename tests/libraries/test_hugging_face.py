@@ -5,6 +5,7 @@ import json
 import random
 
 import pytest
+import torch
 
 import monarch_kernel
 from monarch_kernel import RemoteError
@@ -79,7 +80,8 @@ POINTS = ["before forward", "before step", "before scheduler", "after step"]
 
 @contextlib.contextmanager
 def two_ranks_on_the_cpu(name, **options):
-    mesh = monarch_kernel.start(2, name=name, env={"CUDA_VISIBLE_DEVICES": ""}, **options)
+    no_gpus = {"CUDA_VISIBLE_DEVICES": ""} if torch.cuda.device_count() else {}  # It costs a fork server.
+    mesh = monarch_kernel.start(2, name=name, env=no_gpus, **options)
     try:
         yield mesh
     finally:

@@ -61,9 +61,8 @@ def test_new_upgraded_and_editable_packages_are_there_after_a_restart(tmp_path):
     command = [tmp_path / "env/bin/python", "-c", SESSION]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=100)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "[0-1] before: 1 1 0" in result.stdout
-    assert "[0-1] after: 2 1 3" in result.stdout
     printed = lines_of(result.stdout, 0) + lines_of(result.stdout, 1)
+    assert printed.count("before: 1 1 0") == printed.count("after: 2 1 3") == 2
     assert sum("Processing ./fresh" in line for line in printed) == 1
     assert sum("%monarch restart" in line for line in printed) == 1
 

@@ -10,6 +10,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -119,8 +120,13 @@ class Ipyparallel:
         self._cluster.stop_cluster_sync()
 
 
-def median_seconds(prepare: Callable[[], object], work: Callable[[], Any], check: Callable[[Any], bool]) -> float:
+def median_seconds(
+    prepare: Callable[[], object], work: Callable[[], Any], check: Callable[[Any], bool], warms_up: bool = False
+) -> float:
     """`prepare` removes the last answer, so that it cannot pass for the next."""
+    if warms_up:
+        prepare()
+        work()
     seconds: list[float] = []
     while len(seconds) < SAMPLES and sum(seconds) < SAMPLING_SECONDS:
         prepare()
@@ -166,19 +172,18 @@ def peak_memory() -> Iterator[list[int]]:
 def time_kind(subject: Ours | Ipyparallel, kind: str) -> dict[str, float]:
     value, figures = KINDS[kind](), {}
     whole = checksum(value)
-    if kind == "huge":  # A virtual machine is slow to hand out memory that has not been used of late.
-        subject.push(value)
-        subject.clear()
+    # A virtual machine is slow to hand out memory that has not been used of late.
+    timed = partial(median_seconds, warms_up=kind == "huge")
     with peak_memory() as added:
-        figures[f"push {kind}"] = median_seconds(
+        figures[f"push {kind}"] = timed(
             subject.clear, lambda: subject.push(value), lambda _: subject.checksums() == [whole] * RANKS
         )
-    figures[f"pull {kind}"] = median_seconds(
+    figures[f"pull {kind}"] = timed(
         lambda: subject.clear(keeps_first=True), subject.pull, lambda pulled: checksum(pulled) == whole
     )
     if hasattr(value, "shape"):
         parts = [checksum(value[: len(value) // 2]), checksum(value[len(value) // 2 :])]
-        figures[f"scatter {kind}"] = median_seconds(
+        figures[f"scatter {kind}"] = timed(
             subject.clear, lambda: subject.scatter(value), lambda _: subject.checksums() == parts
         )
     if kind in ("large", "huge"):

@@ -44,7 +44,7 @@ NOTES = [
     ),
     (
         "There is one round. A figure is the median of up to 3 samples, but the largest tensor has one, "
-        "after an untimed push. Each starts with no shared memory to reuse, as a first push does."
+        "after a warm-up. Each starts with no shared memory to reuse, as a first push does."
     ),
     (
         "ipyparallel uses `push`, `pull` and `scatter` on a blocking view. It is not given the largest tensor, "

@@ -20,6 +20,7 @@ interface Model {
   get<Name extends keyof Traits>(name: Name): Traits[Name];
   on(event: 'msg:custom', callback: (batch: Batch) => void): void;
   on(event: `change:${keyof Traits}`, callback: () => void): void;
+  off(event: `change:${keyof Traits}`, callback: () => void): void;
   send(message: Message): void;
 }
 
@@ -66,6 +67,8 @@ export default function () {
     window.addEventListener('pagehide', close);
     return () => {
       window.removeEventListener('pagehide', close);
+      model.off('change:ranks', showMesh);
+      model.off('change:has_ended', showMesh);
       views.delete(view);
       view.dispose();
       if (!views.size) {

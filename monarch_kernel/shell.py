@@ -16,11 +16,13 @@ import traceback
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+import psutil
 from IPython.core.compilerop import CachingCompiler
 from IPython.core.displayhook import DisplayHook
 from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
 from traitlets.config import Config
 
+from monarch.hosts import family
 from monarch.logs.tagging import flush_streams
 from monarch.runtime import sources
 from monarch_kernel.installs import Installs, is_install
@@ -203,6 +205,10 @@ def _call(command: str) -> int:
         try:
             return process.wait()
         except KeyboardInterrupt:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                # torchrun's workers, for one, are outside the group.
+                for descendant in psutil.Process(process.pid).children(recursive=True):
+                    family.kill(descendant.pid)
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             raise

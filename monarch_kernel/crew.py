@@ -224,12 +224,13 @@ class Crew:
         actor_mesh.spawn(
             self._actor_id, Rank, (arguments, {}), shape, self.procs, on_main_thread=True, root=local_node().address
         )
-        identities = await self.on(ranks).set_up.call(tuple(ranks), self.epoch, self.premises.store_at)
+        stores = self.premises.stores, self.premises.store_at
+        identities = await self.on(ranks).set_up.call(tuple(ranks), self.epoch, *stores)
         self.identities.update(zip(ranks, identities.values(), strict=True))
         if is_whole:
             self.ledgers = dict(enumerate((await self.on(ranks).join.call(self.backend)).values()))
         elif has_moved:
-            await self.on(rank for rank in self.all if rank not in ranks).move_store.call(*self.premises.store_at)
+            await self.on(rank for rank in self.all if rank not in ranks).move_store.call(*stores)
 
     def _parse_dump(self, rank: int, dump: str) -> tuple[Frame, ...]:
         return frames.parse_dump(dump, self.identities[rank].main_thread) if rank in self.identities else ()

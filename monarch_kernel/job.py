@@ -161,6 +161,7 @@ class Job:
                 outcome = self._outcomes[rank] = reply.get()
                 crew.ledgers[rank] = outcome.ledger
                 crew.modules.take(rank, outcome.modules)
+                crew.premises.child_store = max(crew.premises.child_store, outcome.child_store)
                 if outcome.texts is not None:
                     crew.texts.keep_only(outcome.texts, [rank])
                 crew.last_stacks.pop(rank, None)

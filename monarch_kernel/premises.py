@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from monarch.collectives import store
+from monarch.collectives.store import Stores
 from monarch.hosts import environment, mirror
 from monarch.hosts.attachment import Attachment
 from monarch.hosts.client import host_client
@@ -17,7 +17,7 @@ from monarch.runtime import future as futures
 from monarch.runtime.actor import endpoint
 from monarch.runtime.messages import Additions
 from monarch.runtime.node import local_node
-from monarch.runtime.shape import Extent, Shape
+from monarch.runtime.shape import ONE_PLACE, Extent, Shape
 from monarch_kernel.errors import MonarchError
 from monarch_kernel.protocol import MeshSpec, Origin
 
@@ -29,16 +29,15 @@ class Steward(Mirror):
     def gpus(self) -> tuple[int, bool]:
         return _gpus()
 
-    @endpoint
-    def serve_store(self) -> tuple[str, int]:
-        self._store = store.serve()
-        return self._store.host, self._store.port
-
 
 class Premises:
+    stores: Stores
+
     def __init__(self, spec: MeshSpec) -> None:
         self.agents = [host_client().agent()] * (spec.cluster.hosts if spec.cluster else 1)
         self.store_at = ("", 0)
+        self.child_store = 0
+        """The number of the store in which the ranks' children are to meet."""
         self._spec = spec
         self._attachments: dict[int, Attachment] = {}
         self._additions: Additions | None = None
@@ -84,13 +83,15 @@ class Premises:
     async def serve_store(self, anew: bool) -> bool:
         """Returns whether `store_at` has changed. Ranks need not be able to reach the user's machine."""
         if not anew and self._store_keeper not in local_node().ended:
+            self.child_store += 1  # The children of a dead rank may have used it.
             return False
         if self._additions:
-            self.store_at = await self._on([0]).serve_store.call_one()
-            self._store_keeper = self._stewards[0]
-        else:
-            self._store = store.serve()
-            self.store_at = self._store.host, self._store.port
+            self._on([0])  # Its proc is started on first use.
+        keeper = self._stewards[0] if self._additions else local_node().address
+        if keeper != self._store_keeper:
+            self.stores = actor_mesh.spawn(actor_mesh.new_actor_id("stores"), Stores, ((), {}), ONE_PLACE, [keeper])
+        self.store_at = await self.stores.start_anew.call_one()
+        self._store_keeper, self.child_store = keeper, 0
         return True
 
     async def copy_modules(self) -> None:

@@ -85,6 +85,8 @@ class Cell(NamedTuple):
     is_post_mortem: bool
     replay_from: int | None = None
     """For a replaced rank that runs a setup cell alone: how many groups had been named before that cell."""
+    child_store: int = 0
+    """The number of the store in which the ranks' children are to meet."""
 
 
 class Frame(NamedTuple):
@@ -121,6 +123,8 @@ class Outcome(NamedTuple):
     """The versions of the user's files that it has loaded since its last outcome."""
     texts: frozenset[str] | None
     """Now and then: the cells whose text it still needs."""
+    child_store: int
+    """The first that it does not know to be used."""
 
 
 class Probe(NamedTuple):

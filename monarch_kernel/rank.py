@@ -23,6 +23,7 @@ import torch.distributed as dist
 
 from monarch.collectives import c10d_hooks, guards, stamps, store
 from monarch.collectives.c10d_hooks import GroupSpec
+from monarch.collectives.child_stores import ChildStores
 from monarch.collectives.default_group import DefaultGroup
 from monarch.collectives.environment import rank_variables
 from monarch.collectives.ledger import Ledger
@@ -69,7 +70,7 @@ class Rank(Actor):
         self._cells_run = itertools.count(1)
 
     @endpoint
-    def set_up(self, ranks: Sequence[int], epoch: int, store_at: tuple[str, int]) -> Identity:
+    def set_up(self, ranks: Sequence[int], epoch: int, stores: store.Stores, store_at: tuple[str, int]) -> Identity:
         rank = ranks[current_rank().rank]
         point = Point(rank, self._extent)
         # Scripts take LOCAL_RANK for the number of their GPU, so there it has to follow the real hosts.
@@ -98,6 +99,7 @@ class Rank(Actor):
             os.path.dirname(addresses.path_of(local_node().address)), f"{context().actor_instance.mesh_id}-"
         )
         self._world = World(rank, self._extent.nelements, store.connect(*store_at), epoch, scratch, gpu)
+        self._child_stores = ChildStores(rank, stores, store_at)
         self._default_group = DefaultGroup(self._world)
         self._training = Training(self._world)
         self._interrupter = Interrupter(self._world.activity)
@@ -111,9 +113,9 @@ class Rank(Actor):
         return Identity(socket.gethostname(), os.getpid(), threading.get_ident())
 
     @endpoint
-    def move_store(self, address: str, port: int) -> None:
-        os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
-        self._world.move_to(store.connect(address, port))
+    def move_store(self, stores: store.Stores, store_at: tuple[str, int]) -> None:
+        self._child_stores.start_at(stores, store_at)
+        self._world.move_to(store.connect(*store_at))
 
     @endpoint
     def join(self, backend: str) -> Ledger:
@@ -145,7 +147,8 @@ class Rank(Actor):
         if problem and problem.ending is Ending.RAISED:
             tagging.send(TRACE, logging.ERROR, f"{problem.trace}{problem.message}\n")
         texts = None if next(self._cells_run) % _TELL_OF_TEXTS_EVERY else sources.lent()
-        return Outcome(problem, display, self._world.ledger(), modules.take_news(), texts)
+        child_store = self._child_stores.end_cell(_is_stop(shell.error))
+        return Outcome(problem, display, self._world.ledger(), modules.take_news(), texts, child_store)
 
     @endpoint
     def stage(self, payload: Payload, refresh: Collection[str]) -> list[str]:
@@ -255,6 +258,7 @@ class Rank(Actor):
         for left_by_pdb in ("__return__", "__exception__"):
             shell.user_ns.pop(left_by_pdb, None)
         guards.sweep()
+        self._child_stores.begin_cell(cell.child_store)
         stamps.cell, self._training.steps.period = cell.number, cell.period
         self._world.activity.waits.abandoned = None
         if cell.replay_from is not None:

@@ -7,8 +7,28 @@ import torch.distributed as dist
 
 from monarch.collectives.c10d_hooks import PATIENCE
 from monarch.collectives.environment import network
+from monarch.runtime.actor import Actor, endpoint
 
 _TIMEOUT = timedelta(minutes=5)
+_KEPT_FOR_CHILDREN = 32
+
+
+class Stores(Actor):
+    """Serves the mesh's store, and those in which the ranks' children meet."""
+
+    @endpoint
+    def start_anew(self) -> tuple[str, int]:
+        self._own = serve()
+        self._for_children: dict[int, dist.TCPStore] = {}
+        return self._own.host, self._own.port
+
+    @endpoint
+    def port_of(self, number: int) -> int:
+        if number not in self._for_children:
+            if len(self._for_children) == _KEPT_FOR_CHILDREN:
+                del self._for_children[min(self._for_children)]
+            self._for_children[number] = serve()
+        return self._for_children[number].port
 
 
 def serve() -> dist.TCPStore:

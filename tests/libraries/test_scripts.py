@@ -1,6 +1,8 @@
 """What training scripts and frameworks expect of the process that they run in."""
 
-from tests.support import lines_of, wait_until
+import sys
+
+from tests.support import is_alive, lines_of, wait_until
 
 SCRIPT = """
 import argparse, sys, time
@@ -27,3 +29,54 @@ def test_a_script_gets_its_arguments_sees_no_prompt_and_may_exit_on_stop(start, 
     report = mesh.interrupt()
     assert report.startswith("The cell was stopped."), report
     assert "Traceback" not in report
+
+
+CHILD = """
+import os, sys, time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+dist.all_reduce(total := torch.tensor(int(sys.argv[1])))
+print("total", total.item(), flush=True)
+if total == 0:
+    open(f"{__file__}.{dist.get_rank()}", "w").close()
+    time.sleep(1000)
+dist.barrier()
+os._exit(0)
+"""
+
+
+def test_the_children_of_ranks_form_a_group_any_number_of_times(start, tmp_path, capsys):
+    (script := tmp_path / "train.py").write_text(CHILD)
+    mesh, command = start(2), f"{sys.executable} {script}"
+    mesh.run(f"!{command} 0", background=True)
+    wait_until(lambda: len(list(tmp_path.glob("train.py.*"))) == 2, seconds=90)
+    mesh.interrupt()
+    mesh.run(f"if rank == 1:\n    !true\n!{command} 1\nimport os\nos.system('{command} 2');", timeout=90)
+    mesh.run(f"%%bash\n{command} 3", timeout=90)
+    assert lines_of(capsys.readouterr().out, 1)[-3:] == ["total 2", "total 4", "total 6"]
+
+
+def test_a_store_that_one_child_has_used_is_left_by_all_ranks(start):
+    """As with NCCL, where only rank 0 writes a key. Commands that use no store leave it as it is."""
+    mesh = start(2)
+
+    def ports():
+        mesh.run("import os")
+        return set(mesh.peek("os.environ['MASTER_PORT']").values())
+
+    before = ports()
+    mesh.run("!true")
+    assert ports() == before
+    mesh.run(
+        "!true\ndist.TCPStore('127.0.0.1', int(os.environ['MASTER_PORT'])).set('default_pg/0//cuda//0', 'id')", ranks=0
+    )
+    assert len(ports()) == 1
+    assert ports() != before
+
+
+def test_stop_ends_what_a_command_started_in_another_session(start, tmp_path):
+    """As torchrun does with its workers."""
+    mesh, note = start(1), tmp_path / "pid"
+    mesh.run(f"!setsid sh -c 'echo $$$$ > {note}; exec sleep 1000' & wait", background=True)
+    wait_until(lambda: note.exists() and note.read_text())
+    mesh.interrupt()
+    wait_until(lambda: not is_alive(int(note.read_text())))

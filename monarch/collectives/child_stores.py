@@ -26,20 +26,17 @@ from monarch.runtime.errors import SupervisionError
 _ANSWER_SECONDS = 5
 _DEFAULT_GROUP = "default_pg/0//"
 
+_in_cell: "ChildStores | None" = None
+
 
 class ChildStores:
     def __init__(self, rank: int, stores: Stores, store_at: tuple[str, int]) -> None:
         self._gloo_key = f"{_DEFAULT_GROUP}cpu//0/{rank}"
-        self._pid = os.getpid()
+        self.pid = os.getpid()
         self._lock = threading.RLock()
         self._has_launched, self._reaped = False, _reaped()
         self.start_at(stores, store_at)
-        for owner, name in (
-            (subprocess.Popen, "__init__"),
-            (multiprocessing.process.BaseProcess, "start"),
-            (os, "system"),
-        ):
-            setattr(owner, name, self._watched(getattr(owner, name)))
+        _watch_launches()
 
     def start_at(self, stores: Stores, store_at: tuple[str, int]) -> None:
         self._stores, (self._address, self._port) = stores, store_at
@@ -48,27 +45,22 @@ class ChildStores:
         os.environ.update(MASTER_ADDR=self._address, MASTER_PORT=str(self._port))
 
     def begin_cell(self, number: int) -> None:
+        global _in_cell
+        _in_cell = self
         if number > self._number:
             self._move(number)
 
     def end_cell(self, was_stopped: bool) -> int:
         """Returns the number of the store that the next cell needs."""
+        global _in_cell
+        _in_cell = None
         reaped = _reaped()
         had_child, self._has_launched, self._reaped = self._has_launched or reaped != self._reaped, False, reaped
         # Stop may have left a child alive that has yet to come.
         is_spent = had_child and (was_stopped or any(key.startswith(_DEFAULT_GROUP) for key in self._keys()))
         return self._number + is_spent
 
-    def _watched(self, launch: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(launch)
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            if os.getpid() == self._pid:
-                self._before_launch()
-            return launch(*args, **kwargs)
-
-        return watched
-
-    def _before_launch(self) -> None:
+    def before_launch(self) -> None:
         """The keys of other ranks may be of the run that this child is to join. Only the rank's own is surely old."""
         with self._lock:
             self._has_launched = True
@@ -98,3 +90,19 @@ class ChildStores:
 def _reaped() -> int:
     """It grows whenever a child has ended, however that was started."""
     return resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt
+
+
+@functools.cache
+def _watch_launches() -> None:
+    def watched(launch: Callable[..., Any]) -> Any:
+        @functools.wraps(launch)
+        def launch_at_fresh_store(*args: Any, **kwargs: Any) -> Any:
+            if (stores := _in_cell) and stores.pid == os.getpid():
+                stores.before_launch()
+            return launch(*args, **kwargs)
+
+        return launch_at_fresh_store
+
+    for owner, name in ((subprocess.Popen, "__init__"), (multiprocessing.process.BaseProcess, "start"), (os, "system")):
+        setattr(owner, name, watched(getattr(owner, name)))
+    os.system.__module__ = "os"  # Where pickle finds it, as for `pool.map(os.system, commands)`.

@@ -64,7 +64,7 @@ def test_a_store_that_one_child_has_used_is_left_by_all_ranks(start):
         return set(mesh.peek("os.environ['MASTER_PORT']").values())
 
     before = ports()
-    mesh.run("!true")
+    mesh.run("!true\nimport multiprocessing\nwith multiprocessing.Pool(1) as pool: pool.map(os.system, ['true'])")
     assert ports() == before
     mesh.run(
         "!true\ndist.TCPStore('127.0.0.1', int(os.environ['MASTER_PORT'])).set('default_pg/0//cuda//0', 'id')", ranks=0

@@ -73,7 +73,7 @@ class Waits:
                 # Some waits copy results into tensors, which the caller may have made in this mode.
                 with torch.inference_mode():
                     function()
-            except RuntimeError as error:
+            except Exception as error:  # Such as for a bad argument. The waiter raises it.
                 done.set_result([error])
             else:
                 done.set_result([])
@@ -95,7 +95,7 @@ class Waits:
         for error in done.value():
             self.fail(op, error)
 
-    def fail(self, op: Op, error: RuntimeError) -> None:
+    def fail(self, op: Op, error: Exception) -> None:
         self.has_failed = True
         self.check(op.name)
         if _is_lost_peer(error):

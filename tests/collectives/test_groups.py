@@ -206,6 +206,11 @@ def test_a_timeout_of_the_users_breaks_nothing_for_long(mesh):
     assert mesh.run(CHECK, out=True).values() == RIGHT
 
 
+def test_a_bad_argument_to_a_wait_is_raised(mesh):
+    assert "TypeError" in fails(mesh, "dist.all_reduce(x.clone(), async_op=True).wait(timeout='5')", timeout=20)
+    assert mesh.run(CHECK, out=True).values() == RIGHT
+
+
 @pytest.mark.parametrize("hooks", ["SWAPPING", "COUNTING"])
 def test_where_torch_lacks_a_hook_groups_are_replaced_and_stale_ones_raise(start, spawn_procs, hooks):
     class Remover(Actor):

@@ -8,7 +8,6 @@ import os
 import shutil
 import sys
 import threading
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,7 +23,8 @@ from monarch.runtime.future import Future
 from monarch.runtime.ipython import interactive_shell
 from monarch.runtime.liveness import ProcessId
 from monarch.runtime.messages import VERSION, Additions, Environment, Message, NewLog
-from monarch.runtime.node import Node, local_node
+from monarch.runtime.node import Node
+from monarch.runtime.per_node import PerNode
 from monarch.runtime.shape import Extent
 
 STOP_GRACE = 10.0
@@ -222,14 +222,4 @@ def _ask_agents(procs: Sequence[str], make: Callable[[tuple[str, ...], str, int]
     ]
 
 
-_clients: weakref.WeakKeyDictionary[Node, HostClient] = weakref.WeakKeyDictionary()
-_creating = threading.Lock()
-
-
-def host_client() -> HostClient:
-    node = local_node()
-    if node not in _clients:
-        with _creating:
-            if node not in _clients:
-                _clients[node] = HostClient(node)
-    return _clients[node]
+host_client = PerNode(HostClient)

@@ -8,7 +8,6 @@ import functools
 import os
 import pickle
 import threading
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +15,8 @@ from monarch.rdma.region import Region
 from monarch.runtime import future as futures
 from monarch.runtime.context import current_owner
 from monarch.runtime.future import Future
-from monarch.runtime.node import Node, Sink, local_node
+from monarch.runtime.node import Node, Sink
+from monarch.runtime.per_node import PerNode
 from monarch.runtime.port import Port
 from monarch.runtime.serialize import Payload
 
@@ -116,13 +116,4 @@ def _answer_in_thread(answer: Port[Any], work: Callable[[], object]) -> None:
     threading.Thread(target=run, name="monarch-rdma", daemon=True).start()
 
 
-_lenders: weakref.WeakKeyDictionary[Node, Lender] = weakref.WeakKeyDictionary()
-_creating = threading.Lock()
-
-
-def local_lender() -> Lender:
-    node = local_node()
-    with _creating:
-        if node not in _lenders:
-            _lenders[node] = Lender(node)
-        return _lenders[node]
+local_lender = PerNode(Lender)

@@ -55,6 +55,7 @@ _TELL_OF_TEXTS_EVERY = 64
 
 # Here, so that the fork server does it once. A look at every module would cost each rank 13 MB of shared pages.
 modules.watch_imports()
+c10d_hooks.watch_batches()
 
 
 class Identity(NamedTuple):

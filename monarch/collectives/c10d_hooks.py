@@ -19,6 +19,8 @@ PATIENCE = timedelta(days=20)
 
 _UNUSED_TAG = 0x4D4F4E41
 
+_started_batches: set[dist.ProcessGroup] = set()
+
 COUNTING = ("c10d._new_process_group_helper", "c10d.ProcessGroup._get_sequence_number_for_group")
 SWAPPING = ("c10d.ProcessGroup._register_backend", "c10d.ProcessGroup._set_group_name")
 
@@ -156,20 +158,35 @@ def connect_nccl(backends: dict[str, Any], gpu: torch.device | None) -> None:
         torch.cuda.current_stream(gpu).synchronize()
 
 
+def watch_batches() -> None:
+    """torch strikes a batch off its list before it issues the batch's collectives, which may yet raise."""
+    kind: Any = dist.ProcessGroup
+    start, end = kind._start_coalescing, kind._end_coalescing
+
+    def start_noted(group: dist.ProcessGroup, device_type: torch.device) -> None:
+        start(group, device_type)
+        _started_batches.add(group)
+
+    def end_noted(group: dist.ProcessGroup, device_type: torch.device) -> Any:
+        _started_batches.discard(group)
+        return end(group, device_type)
+
+    kind._start_coalescing, kind._end_coalescing = start_noted, end_noted
+
+
 def is_in_batch(group: dist.ProcessGroup) -> bool:
     """As within `batch_isend_irecv`, whose operations are issued together at its end."""
-    return group in c10d._world.pg_coalesce_state
+    return group in c10d._world.pg_coalesce_state or group in _started_batches
 
 
 def end_batches() -> bool:
     """Returns whether any was open."""
-    groups = list(c10d._world.pg_coalesce_state)
+    was_open = bool(c10d._world.pg_coalesce_state or _started_batches)
     c10d._world.pg_coalesce_state.clear()
-    for group in groups:
-        if _is_nccl(backends_of(group).get("cuda")):
-            with contextlib.suppress(RuntimeError):
-                group._end_coalescing(torch.device("cuda"))
-    return bool(groups)
+    for group in list(_started_batches):
+        with contextlib.suppress(RuntimeError):  # The group may have been aborted.
+            group._end_coalescing(torch.device("cuda"))
+    return was_open
 
 
 def _is_nccl(backend: Any) -> bool:

@@ -261,6 +261,23 @@ def test_a_failure_within_a_batch_swallows_no_later_operation(mesh):
     assert mesh.run(CHECK, out=True).values() == RIGHT
 
 
+def test_a_batch_that_fails_as_it_is_issued_is_ended(start):
+    """torch has by then forgotten it. gloo has no such batches, so torch's fake backend stands in for NCCL."""
+    mesh = start(1, backend="none")
+    code = """
+from monarch.collectives.c10d_hooks import is_in_batch
+import torch.testing._internal.distributed.fake_pg
+dist.init_process_group("fake")
+try:
+    with dist._coalescing_manager(device=torch.device("cpu")):
+        dist.all_reduce(torch.ones(1))
+        dist.all_gather_into_tensor(torch.ones(1), torch.ones(1))
+finally:
+    was_open = is_in_batch(group := dist.group.WORLD)"""
+    assert "mixed types" in fails(mesh, code)
+    assert mesh.run("was_open, is_in_batch(group)", out=True).values() == [(True, False)]
+
+
 def test_a_collection_of_garbage_during_a_probe_freezes_no_rank(start):
     """On Python 3.11, that can deadlock `sys._current_frames`, as when a finaliser needs the list of threads."""
     mesh = start(2, backend="none")

@@ -78,7 +78,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if type(value) is CodeType:
             return definitions.reduce_code(value)
-        if type(value) is definitions.CACHED:
+        if type(value) in definitions.CACHING:
             return definitions.reduce_cached(value)
         if (reduced := super().reducer_override(value)) is NotImplemented:
             return reduced

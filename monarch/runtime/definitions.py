@@ -22,6 +22,7 @@ from monarch.runtime import sources
 from monarch.runtime.addresses import token
 
 CACHED: Any = type(functools.cache(int))
+CACHING = (CACHED, functools.cached_property)
 
 _ids: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 _known: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
@@ -93,9 +94,15 @@ def without_globals(definition: Any, by_value: tuple[Any, ...], names: Collectio
 
 def reduce_cached(cached: Any) -> Any:
     """What `functools.cache` makes is pickled by name, which is no use for one from a cell. Its cache stays here."""
-    if cached.__module__ != "__main__" and cached.__module__ in sys.modules:
+    if type(cached) is functools.cached_property:  # It holds a lock in Python 3.11.
+        return functools.cached_property, (cached.func,), {"attrname": cached.attrname}
+    found = None if cached.__module__ == "__main__" else sys.modules.get(cached.__module__)
+    for name in getattr(cached, "__qualname__", "").split("."):
+        found = getattr(found, name, None)
+    if getattr(found, "__func__", found) is cached:
         return NotImplemented
-    return _cache, (cached.__wrapped__, cached.cache_parameters())
+    attributes = {name: value for name, value in vars(cached).items() if name != "cache_parameters"}
+    return _cache, (cached.__wrapped__, cached.cache_parameters()), attributes
 
 
 def _cache(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:

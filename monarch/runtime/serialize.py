@@ -147,7 +147,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _reduce_array(value)
         if kind is CodeType:
             return definitions.reduce_code(value)
-        if kind is definitions.CACHED:
+        if kind in definitions.CACHING:
             return definitions.reduce_cached(value)
         if kind is not FunctionType and not issubclass(kind, type):
             return NotImplemented

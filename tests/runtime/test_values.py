@@ -1,8 +1,11 @@
 """Arguments and results are values, whichever way they travel."""
 
 import copyreg
+import functools
+import math
 import os
 from collections import OrderedDict
+from urllib.parse import urlsplit
 
 import numpy as np
 import psutil
@@ -227,3 +230,13 @@ def test_cuda_tensors_arrive_on_their_device(keeper):
     whole, tail = round_trip(keeper, [base, base[4:]])
     tail[0] = -1
     assert (whole.device, whole[4].item()) == (base.device, -1)
+
+
+def test_cached_functions_and_properties_travel():
+    names = {"__name__": "__main__", "functools": functools}
+    exec("class Box:\n    @functools.cached_property\n    def size(self): return [3]", names)
+    root, power = functools.cache(math.sqrt), functools.lru_cache(2)(functools.partial(pow, 2))
+    root.unit = "m"
+    box, root, power, named = dump((names["Box"](), root, power, urlsplit)).load()
+    assert (box.size, root(9), root.unit, power(3), power.cache_info().maxsize) == ([3], 3, "m", 8, 2)
+    assert named is urlsplit

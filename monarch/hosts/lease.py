@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 
@@ -63,12 +64,15 @@ def start_processes(
     elif "torch" in sys.modules:
         preload = [module for module in ("torch", "torch._dynamo") if module in sys.modules]
         preload.append("monarch.collectives.c10d_hooks")  # Each proc would otherwise load it.
+    # Each proc has a thread for every core. By default an idle one spins for milliseconds, on another proc's core.
+    defaults = {} if "OMP_WAIT_POLICY" in variables | os.environ else {"GOMP_SPINCOUNT": "10000"}
     host, shape = host_client(), Shape.whole(extent)
     agents = agents or [host.agent()]
     if all(addresses.site_of(agent) == addresses.site_of(local_node().address) for agent in agents):
-        inherited: Environment | Additions = environment.current(preload, variables)._replace(command=tuple(command))
+        overrides = {name: os.environ.get(name, value) for name, value in defaults.items()} | variables
+        inherited: Environment | Additions = environment.current(preload, overrides)._replace(command=tuple(command))
     else:
-        inherited = environment.additions(preload, variables)
+        inherited = environment.additions(preload, variables, defaults)
     procs = host.start_printed(agents, extent, inherited, name)
     if send_setup:
         send_setup(shape, procs, "")

@@ -64,8 +64,6 @@ class SegmentPool:
 
     def pack(self, payload: Payload, receivers: Sequence[str]) -> Wire:
         """Copy a payload, so that later changes to the value do not reach the receivers."""
-        if not payload.buffers and len(payload.stream) < SHARED_FROM:
-            return bytes(payload.stream)
         buffers = [memoryview(payload.stream), *payload.buffers]
         parts = [buffer.view() if isinstance(buffer, Span) else buffer for buffer in buffers]
         sizes = [len(part) for part in parts]

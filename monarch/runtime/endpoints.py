@@ -134,8 +134,12 @@ class Endpoint(Generic[P, R]):
     def __repr__(self) -> str:
         return f"Endpoint({self._target.name!r}, {self._target.shape.extent})"
 
+    @functools.cached_property
+    def _whole(self) -> Shape:
+        return Shape.whole(self._target.shape.extent)
+
     def _to_value_mesh(self, values: dict[int, R]) -> ValueMesh[R]:
-        return ValueMesh(Shape.whole(self._target.shape.extent), values)
+        return ValueMesh(self._whole, values)
 
     def _gather(
         self,

@@ -39,6 +39,7 @@ _TICK_SECONDS = 0.25
 # With nothing to look after. The ticks of 256 idle procs would otherwise add up to 1% of a core.
 _RESTING_SECONDS = 60
 _CLOSING_SECONDS = 1.0
+_REPLY = TAGS[Reply]
 
 
 class Sink:
@@ -80,11 +81,11 @@ class Node:
         self._polled: dict[str, ProcessId] = {}
         self._watched: dict[str, str] = {}
         """The agent that reports on each proc or attached host."""
-        self._routing = threading.RLock()
         self._tick_seconds = tick_seconds
         self._open = True
         self._is_resting = False
         self._transport = Transport(address)
+        self._routing = self._transport.lock  # With two, a finaliser that sends could take them in the wrong order.
         self._transport.inbox.rcvtimeo = int(tick_seconds * 1000)
         self._thread = threading.Thread(target=self._serve, name="monarch-receiver", daemon=True)
 
@@ -131,6 +132,8 @@ class Node:
                 transport.send(gateway, Relay(there, places, tag, (mesh_id, 0, 0, *shared)))
 
     def pack(self, payload: Payload, receivers: Sequence[str]) -> Wire:
+        if not payload.buffers and len(payload.stream) < bulk.SHARED_FROM:
+            return bytes(payload.stream)
         wire = self.segments.pack(payload, receivers)
         if type(wire) is not bytes:
             for address in receivers:
@@ -151,7 +154,9 @@ class Node:
                 self.send(segment[0], Release(segment[1], self.address))
 
     def reply(self, address: str, reply_id: int, position: int, status: int, payload: Payload) -> None:
-        self.send(address, Reply(reply_id, position, status, self.pack(payload, (address,))))
+        fields = (reply_id, position, status, self.pack(payload, (address,)))
+        if not self._transport.send_if_routed(address, pickle.dumps((_REPLY, fields), 5)):
+            self.send(address, Reply(*fields))
 
     def watch(self, proc: str) -> None:
         """Have sinks told when a proc ends. Sending to it does that too."""

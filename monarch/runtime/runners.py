@@ -4,7 +4,6 @@ import asyncio
 import collections
 import contextlib
 import inspect
-import queue
 import threading
 from collections.abc import Coroutine
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 from monarch.runtime.actor import Mode
 from monarch.runtime.errors import MeshFailure
 from monarch.runtime.future import call_in_loop
+from monarch.runtime.mailbox import Mailbox
 from monarch.runtime.messages import Call, Spawn
 from monarch.runtime.node import Node
 from monarch.runtime.runner import CLEANUP_SECONDS, OWNED_SECONDS, Letter, Runner
@@ -21,15 +21,16 @@ from monarch.runtime.serialize import NotYet, Payload
 class SyncRunner(Runner):
     def __init__(self, node: Node, spawn: Spawn) -> None:
         super().__init__(node, spawn)
-        self._queue: queue.SimpleQueue[Letter | tuple[()] | None] = queue.SimpleQueue()
+        self._mailbox: Mailbox[Letter | tuple[()] | None] | None = Mailbox()
         self._failures: collections.deque[MeshFailure] = collections.deque()
         self._thread: int | None = None
 
     def run(self) -> None:
+        assert self._mailbox
         self._thread = threading.get_ident()
         if not self.was_refused:
             self._construct()
-        while (letter := self._queue.get()) is not None:
+        while (letter := self._mailbox.get()) is not None:
             while self._failures and not self.ending:
                 self._supervise(self._failures.popleft())
             if self.ending:
@@ -39,7 +40,7 @@ class SyncRunner(Runner):
             del letter  # Its arguments must not stay alive until the next message.
         with contextlib.suppress(TimeoutError):
             self._stop_owned().get(OWNED_SECONDS)
-        self._queue = queue.SimpleQueue()
+        self._mailbox = None
         if self.has_cleanup:
             with self._cleaning_up() as error:
                 self._actor.__cleanup__(error)
@@ -48,12 +49,13 @@ class SyncRunner(Runner):
     def would_wait_for_itself(self, is_blocking: bool) -> bool:
         return threading.get_ident() == self._thread
 
-    def _enqueue(self, letter: Letter | None) -> None:
-        self._queue.put(letter)
+    def _enqueue(self, letter: Letter | tuple[()] | None) -> None:
+        if mailbox := self._mailbox:
+            mailbox.put(letter)
 
     def _enqueue_failure(self, failure: MeshFailure) -> None:
         self._failures.append(failure)
-        self._queue.put(())
+        self._enqueue(())
 
     def _adapt(self, result: Any) -> Any:
         return asyncio.run(result) if inspect.iscoroutine(result) else result

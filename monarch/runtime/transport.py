@@ -31,7 +31,7 @@ class Transport:
         self._gateways: dict[str, str] = {}
         self._unread: collections.deque[bytes] = collections.deque()
         self._site, self._path = addresses.site_of(address), addresses.path_of(address)
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._closed = False
         self.inbox = self._context.socket(zmq.PULL)
         self.inbox.rcvhwm = 0
@@ -55,9 +55,17 @@ class Transport:
         self.send_frame(address, encode(message))
 
     def send_frame(self, address: str, frame: bytes) -> None:
-        with self._lock:
+        with self.lock:
             if not self._closed:
-                _send(self._routes.get(address) or self._connect(address), frame)
+                _send(self._routes[address] if address in self._routes else self._connect(address), frame)
+
+    def send_if_routed(self, address: str, frame: bytes) -> bool:
+        """The short way, for all but the first message to a process of this host."""
+        with self.lock:
+            if (route := self._routes.get(address)) is None:
+                return False
+            _send(route, frame)
+            return True
 
     def receive(self, wait: bool = True) -> Message | None:
         """The next message. None if there is none yet, or after the inbox's `rcvtimeo`."""
@@ -72,14 +80,14 @@ class Transport:
 
     def disconnect(self, address: str) -> None:
         """Close a route, and drop whatever it has not delivered."""
-        with self._lock:
+        with self.lock:
             self._gateways.pop(address, None)
             if route := self._routes.pop(address, None):
                 route.close(linger=0)
 
     def close(self, linger: float) -> None:
         """Close everything, giving messages `linger` seconds to leave. Nobody may be in `receive`."""
-        with self._lock:
+        with self.lock:
             self._closed = True
             for route in self._routes.values():
                 route.close(linger=int(linger * 1000))

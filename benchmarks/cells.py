@@ -22,6 +22,8 @@ SAMPLING_SECONDS = 1.5  # slow work gets fewer samples, which keeps the whole ru
 ROWS = [
     Row("start", "New kernel until every rank has run a torch op", target=3),
     Row("memory", "Memory of kernel, daemons and ranks (PSS)", target=3, unit="bytes"),
+    Row("first step", "The same start, until every rank has taken an optimizer step"),
+    Row("memory then", "Memory then", unit="bytes"),
     Row("empty", "Empty cell", target=3),
     Row("print", "Cell that prints a line", target=3),
     Row("flood", f"{FLOOD_LINES:,} distinct lines from each rank", target=2),
@@ -29,6 +31,10 @@ ROWS = [
 ]
 
 NOTES = [
+    (
+        "A first optimizer imports `torch._dynamo`. Our fork server does that once, as part of the start, and the "
+        "peers do it later, in every rank."
+    ),
     "The empty cell adds to one integer, which afterwards proves that every rank ran every cell.",
     (
         "In a flood, ours trims the display to stay under Jupyter's rate limit and writes the whole output "
@@ -60,6 +66,10 @@ def measure(notebook: Notebook, interpreter: Interpreter) -> Figures:
             figures = {
                 "start": time.perf_counter() - launched,
                 "memory": _memory(ranks, workspace),
+            }
+            figures |= {
+                "first step": figures["start"] + _optimizer_step(ranks),
+                "memory then": _memory(ranks, workspace),
                 "empty": _empty_cell(ranks),
                 "print": _printed_line(ranks),
                 "flood": _flood(ranks),
@@ -108,6 +118,14 @@ def _start(ranks: _Ranks) -> None:
         ranks.kernel.execute(ranks.notebook.start)
     code = f"{ranks.notebook.rank_setup}\nprint(int(torch.ones(4).sum()) + rank)"
     ranks.run_checked(code.lstrip(), lambda rank: [str(4 + rank)])
+
+
+def _optimizer_step(ranks: _Ranks) -> float:
+    code = (
+        "weight = torch.ones((), requires_grad=True)\n(weight * rank).backward()\n"
+        "torch.optim.SGD([weight], lr=1).step()\nprint(int(weight.item()))"
+    )
+    return ranks.run_checked(code, lambda rank: [str(1 - rank)])
 
 
 def _memory(ranks: _Ranks, workspace: Workspace) -> float:

@@ -43,7 +43,6 @@ class World:
         self._is_blind = not c10d_hooks.has(*c10d_hooks.COUNTING)
         self._closing = threading.Lock()
         self.adopt_others()
-        track_nccl_groups(self.find)
         if not self._is_blind:
             self._torch_create = c10d_hooks.replace_group_creation(self._create)
 
@@ -165,7 +164,12 @@ class World:
             if handle.group_name not in self.groups and self._is_trackable(backend):
                 is_default = handle is dist.group.WORLD
                 spec = GroupSpec(handle.group_name, members, backend, PATIENCE, is_default)
-                self.groups[spec.name] = Group(spec, self.rank, handle, self.activity)
+                self._track(Group(spec, self.rank, handle, self.activity))
+
+    def _track(self, group: Group) -> None:
+        self.groups[group.spec.name] = group
+        if not group.can_abandon_waits:
+            track_nccl_groups(self.find)
 
     def _is_trackable(self, backend: str) -> bool:
         in_mesh = not dist.is_initialized() or (dist.get_rank(), dist.get_world_size()) == (
@@ -213,9 +217,7 @@ class World:
             c10d_hooks.connect_nccl(c10d_hooks.backends_of(handle), self._gpu)
         c10d_hooks.set_timeout(c10d_hooks.backends_of(handle), spec.timeout)
         c10d_hooks.complete_registration(handle, spec, dist.PrefixStore(f"{spec.name}/", parent))
-        self.groups[spec.name] = Group(
-            spec, self.rank, handle, self.activity, board, dist.PrefixStore(place, self.store)
-        )
+        self._track(Group(spec, self.rank, handle, self.activity, board, dist.PrefixStore(place, self.store)))
         return handle
 
     def _meeting_place(self, spec: GroupSpec, attempt: int) -> str:

@@ -5,8 +5,7 @@ import time
 from monarch.logs import tags
 from monarch.logs.format import DISPLAY, STDERR, STDOUT
 from monarch.logs.lines import LineCutter
-from monarch.logs.tagging import PLAIN_LEVELS
-from monarch.logs.tags import BEGIN_CELL, Tag
+from monarch.logs.tags import BEGIN_CELL, PLAIN_LEVELS, Tag
 from monarch.runtime.messages import Unfinished
 
 Written = tuple[float, Tag, str]

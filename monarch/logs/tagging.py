@@ -11,10 +11,7 @@ from typing import TextIO
 
 from monarch.logs import authors, tags
 from monarch.logs.format import STDERR, STDOUT, TRACE
-from monarch.logs.tags import BEGIN_CELL, Tag
-
-PLAIN_LEVELS = {STDOUT: logging.INFO, STDERR: logging.WARNING}
-"""Of output that is not a `logging` record."""
+from monarch.logs.tags import BEGIN_CELL, PLAIN_LEVELS, Tag
 
 _fflush = ctypes.CDLL(None).fflush
 _pipes: dict[int, int] = {}

@@ -3,13 +3,18 @@
 A tag and its data are one atomic write. Bytes with no tag are the running cell's, if there is one.
 """
 
+import logging
 import select
 import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from monarch.logs.format import STDERR, STDOUT
+
 BEGIN_CELL = 255
 """In place of a stream."""
+PLAIN_LEVELS = {STDOUT: logging.INFO, STDERR: logging.WARNING}
+"""Of output that is not a `logging` record."""
 
 _MAGIC = b"\x00\x1e\xffmonarch\xff"
 _HEADER = struct.Struct("<BBIBH")

@@ -236,9 +236,10 @@ class Node:
                 self._proc_ended(agent, f"ended with its host agent (pid {process.pid})")
 
     def _take_reply(self, reply: Reply) -> None:
-        payload = self.unpack(reply.body)
-        if sink := self.sinks.get(reply.reply_id):
-            sink.deliver(reply.position, reply.status, payload)
+        reply_id, position, status, body = reply
+        payload = self.unpack(body)
+        if sink := self.sinks.get(reply_id):
+            sink.deliver(position, status, payload)
 
     def _actor_ended(self, gone: Gone) -> None:
         for sink in list(self.sinks.values()):

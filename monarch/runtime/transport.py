@@ -9,7 +9,9 @@ import collections
 import contextlib
 import os
 import resource
+import sys
 import threading
+from collections.abc import Iterator
 
 import zmq
 
@@ -33,7 +35,8 @@ class Transport:
         self._site, self._path = addresses.site_of(address), addresses.path_of(address)
         self.lock = threading.RLock()
         self._closed = False
-        self.inbox = self._context.socket(zmq.PULL)
+        with _starting_patient_threads():
+            self.inbox = self._context.socket(zmq.PULL)  # The first socket starts libzmq's threads.
         self.inbox.rcvhwm = 0
         self.inbox.backlog = 1024
         self.inbox.bind(f"ipc://{self._path}")
@@ -114,6 +117,20 @@ class Transport:
         for address in list(self._routes):
             if not addresses.may_be_alive(address, self.address):
                 self.disconnect(address)
+
+
+@contextlib.contextmanager
+def _starting_patient_threads() -> Iterator[None]:
+    """They wait for a core instead of taking the sender's, and so move a whole cast at once.
+
+    They inherit the policy, since libzmq's own option for it aborts the process where it is refused.
+    """
+    with contextlib.ExitStack() as restore:
+        with contextlib.suppress(OSError):  # As in some sandboxes.
+            if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                restore.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def allow_many_descriptors() -> int:

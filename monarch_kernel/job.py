@@ -128,8 +128,11 @@ class Job:
             await self._changed.wait()
             timer.cancel()
             self._changed.clear()
-            if not self._collect() or not await self._watch():
+            if not (running := self._collect()) or not await self._watch():
                 break
+            if len(running) == len(crew.all) and not self._stopped_at and not self.doom:
+                # Only a cycle can be wrong, and each probe takes time from the ranks' work.
+                self._changed_at = min(self._changed_at, time.monotonic() - _CYCLE_SECONDS)
         if self._stopped_at:
             crew.debugger.set_aborting.broadcast(False)
         if self._is_diagnosing and self.doom is None and not crew.dead:

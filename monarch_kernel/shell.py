@@ -75,6 +75,7 @@ class RankShell(InteractiveShell):
             self.error = error
             return
         self.compile.next_name = filename  # type: ignore[attr-defined]
+        earlier = _children() if code.lstrip().startswith("get_ipython().run_cell_magic(") else None
         cell = self.run_cell_async(source, transformed_cell=code)
         try:
             if ("await" in code or "async" in code) and self.should_run_async(source, transformed_cell=code):
@@ -84,6 +85,8 @@ class RankShell(InteractiveShell):
         except RecursionError as error:  # From parsing. IPython catches only the other errors of that.
             cell.close()
             self.error, result = error.with_traceback(None), None
+        if earlier is not None:
+            self._end_stopped_script(earlier)
         self.events.trigger("post_execute")
         self.events.trigger("post_run_cell", result)
         self.last_execution_result = None
@@ -168,6 +171,13 @@ class RankShell(InteractiveShell):
         command = self.var_expand(cmd, depth=1)
         self.user_ns["_exit_code"] = self.installs.run(command, _call) if is_install(command) else _call(command)
 
+    def _end_stopped_script(self, earlier: set[int]) -> None:
+        """On Stop, %%bash and its like signal only the interpreter, leave it running, and report it as failed."""
+        if isinstance(self.error, subprocess.CalledProcessError) and type(self.error.__context__) is KeyboardInterrupt:
+            for child in _children() - earlier:  # Its orphans too, as the rank adopts those.
+                _kill_tree(child)
+            self.error = KeyboardInterrupt().with_traceback(self.error.__traceback__)
+
     def ask_exit(self) -> None:
         raise SystemExit("a rank does not exit; `%monarch stop` ends the mesh")
 
@@ -205,13 +215,20 @@ def _call(command: str) -> int:
         try:
             return process.wait()
         except KeyboardInterrupt:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                # torchrun's workers, for one, are outside the group.
-                for descendant in psutil.Process(process.pid).children(recursive=True):
-                    family.kill(descendant.pid)
+            _kill_tree(process.pid)  # torchrun's workers, for one, are outside the group.
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             raise
+
+
+def _kill_tree(root: int) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for pid in [root, *(each.pid for each in psutil.Process(root).children(recursive=True))]:
+            family.kill(pid)
+
+
+def _children() -> set[int]:
+    return {child.pid for child in psutil.Process().children()}
 
 
 def _run_without_loop(cell: Coroutine[Any, Any, ExecutionResult]) -> ExecutionResult:

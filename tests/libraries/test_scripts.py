@@ -73,10 +73,15 @@ def test_a_store_that_one_child_has_used_is_left_by_all_ranks(start):
     assert ports() != before
 
 
-def test_stop_ends_what_a_command_started_in_another_session(start, tmp_path):
-    """As torchrun does with its workers."""
-    mesh, note = start(1), tmp_path / "pid"
-    mesh.run(f"!setsid sh -c 'echo $$$$ > {note}; exec sleep 1000' & wait", background=True)
-    wait_until(lambda: note.exists() and note.read_text())
-    mesh.interrupt()
-    wait_until(lambda: not is_alive(int(note.read_text())))
+def test_stop_ends_all_that_a_command_started_and_nothing_else(start, tmp_path):
+    """Also in another session, where torchrun puts its workers."""
+    mesh, note, script = start(1), tmp_path / "pid", tmp_path / "sleep.sh"
+    script.write_text(f"echo $$ > {note}; exec sleep 1000")
+    mesh.run("import subprocess; earlier = subprocess.Popen(['sleep', '1000'])")
+    for code in (f"!setsid sh {script} & wait", f"%%bash\nsh {script}; true", f"%%sh\nsetsid sh {script} & wait"):
+        note.write_text("")
+        mesh.run(code, background=True)
+        pid = int(wait_until(note.read_text))
+        assert mesh.interrupt().startswith("The cell was stopped."), code
+        wait_until(lambda pid=pid: not is_alive(pid), what=code)
+    assert mesh.run("earlier.poll()", out=True).values() == [None]

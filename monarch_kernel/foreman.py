@@ -145,7 +145,9 @@ class Foreman:
         return Report([], None)
 
     async def _run_cell(self, cell: Cell, ranks: Sequence[int], timeout: float | None) -> Report:
-        cell = cell._replace(period=self._recovery.next_period(), child_store=self._crew.premises.child_store)
+        premises = self._crew.premises
+        child_store = None if premises.is_store_lost else premises.child_store
+        cell = cell._replace(period=self._recovery.next_period(), child_store=child_store)
         self.cell_filename = cell.filename
         self._crew.texts.add(cell.filename, cell.source, ranks)
         job = self._job = Job(self._crew, cell, ranks, timeout, self._feed.say, self._feed.progress)

@@ -60,6 +60,10 @@ class Premises:
             self.agents = list(addresses.by_agent(procs))
             self._additions = environment.additions(origin.environment.preload, {})
 
+    @property
+    def is_store_lost(self) -> bool:
+        return self._store_keeper in local_node().ended
+
     def lost_hosts(self) -> tuple[int, ...]:
         return tuple(host for host, agent in enumerate(self.agents) if agent in local_node().ended)
 
@@ -82,7 +86,7 @@ class Premises:
 
     async def serve_store(self, anew: bool) -> bool:
         """Returns whether `store_at` has changed. Ranks need not be able to reach the user's machine."""
-        if not anew and self._store_keeper not in local_node().ended:
+        if not anew and not self.is_store_lost:
             self.child_store += 1  # The children of a dead rank may have used it.
             return False
         if self._additions:

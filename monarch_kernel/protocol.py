@@ -85,8 +85,8 @@ class Cell(NamedTuple):
     is_post_mortem: bool
     replay_from: int | None = None
     """For a replaced rank that runs a setup cell alone: how many groups had been named before that cell."""
-    child_store: int = 0
-    """The number of the store in which the ranks' children are to meet."""
+    child_store: int | None = 0
+    """The number of the store in which the ranks' children are to meet. None if its host has been lost."""
 
 
 class Frame(NamedTuple):

@@ -44,10 +44,12 @@ class ChildStores:
         self._client: dist.TCPStore | None = None
         os.environ.update(MASTER_ADDR=self._address, MASTER_PORT=str(self._port))
 
-    def begin_cell(self, number: int) -> None:
+    def begin_cell(self, number: int | None) -> None:
         global _in_cell
         _in_cell = self
-        if number > self._number:
+        if number is None:
+            self._is_lost = True
+        elif number > self._number:
             self._move(number)
 
     def end_cell(self, was_stopped: bool) -> int:

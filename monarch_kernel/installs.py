@@ -37,13 +37,13 @@ def is_install(command: str) -> bool:
 class Installs:
     """Those of one cell."""
 
-    def __init__(self, store: dist.Store, run: int) -> None:
-        self._store, self._run = store, run
+    def __init__(self, get_store: Callable[[], dist.Store], run: int) -> None:
+        self._get_store, self._run = get_store, run
         self._seen: Counter[str] = Counter()
 
     def run(self, command: str, execute: Callable[[str], int]) -> int:
         """Returns the exit code of whichever rank of this host ran it."""
-        store = dist.PrefixStore(f"installs/{self._run}", self._store)
+        store = dist.PrefixStore(f"installs/{self._run}", self._get_store())
         self._seen[command] += 1
         job = f"{socket.gethostname()}/{self._seen[command]}/{command}"
         if store.add(f"came/{job}", 1) == 1:

@@ -99,7 +99,9 @@ class Rank(Actor):
         scratch = os.path.join(
             os.path.dirname(addresses.path_of(local_node().address)), f"{context().actor_instance.mesh_id}-"
         )
-        self._world = World(rank, self._extent.nelements, store.connect(*store_at), epoch, scratch, gpu)
+        self._world = World(rank, self._extent.nelements, lambda: store.connect(*store_at), epoch, scratch, gpu)
+        if addresses.is_remote(local_node().address):  # Later, the store's host may have been lost.
+            self._world.move_to(store.connect(*store_at))
         self._child_stores = ChildStores(rank, stores, store_at)
         self._default_group = DefaultGroup(self._world)
         self._training = Training(self._world)
@@ -251,7 +253,7 @@ class Rank(Actor):
     def _begin(self, cell: Cell) -> None:
         tagging.begin_cell(cell.label)
         shell.display_pub.begin(cell.run)
-        shell.value, shell.installs = None, Installs(self._world.store, cell.run)
+        shell.value, shell.installs = None, Installs(lambda: self._world.store, cell.run)
         if shell.error is not None and not cell.is_post_mortem:
             with loaders.impatient() if _is_stop(shell.error) else contextlib.nullcontext():
                 shell.error = None

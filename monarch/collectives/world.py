@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -29,10 +29,17 @@ _FUTURE_WAITERS = ("_engine_run_backward", "wait", "wait_all")
 
 class World:
     def __init__(
-        self, rank: int, size: int, store: dist.Store, epoch: int, scratch: str, gpu: torch.device | None
+        self,
+        rank: int,
+        size: int,
+        connect: Callable[[], dist.Store],
+        epoch: int,
+        scratch: str,
+        gpu: torch.device | None,
     ) -> None:
         """`scratch` begins the paths of files that the ranks share. `gpu` is one that the rank has to itself."""
-        self.rank, self.size, self.store = rank, size, store
+        self.rank, self.size, self._connect_to_store = rank, size, connect
+        self._store: dist.Store | None = None
         self.activity = Activity()
         self.groups: dict[str, Group] = {}
         self.is_replaying = False
@@ -46,9 +53,16 @@ class World:
         if not self._is_blind:
             self._torch_create = c10d_hooks.replace_group_creation(self._create)
 
+    @property
+    def store(self) -> dist.Store:
+        """Connected on first use. torch asks DNS about each connection, and one lost query of hundreds costs 5 s."""
+        if self._store is None:
+            self._store = self._connect_to_store()
+        return self._store
+
     def move_to(self, store: dist.Store) -> None:
         """Meet at another store from now on, as the host of the old one has been lost."""
-        self.store, self._connecting_store = store, None
+        self._store, self._connecting_store = store, None
 
     def find(self, handle: dist.ProcessGroup) -> Group | None:
         group = self.groups.get(handle.group_name)

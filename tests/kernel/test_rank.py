@@ -146,6 +146,14 @@ def test_everything_listens_on_loopback_only(start):
     assert {(each.family, each.laddr.ip) for each in listening} == {(socket.AF_INET, "127.0.0.1")}
 
 
+def test_ranks_with_no_backend_connect_to_the_store_only_when_they_need_it(start):
+    mesh = start(2, backend="none")
+    connections = "len(__import__('psutil').Process().net_connections('tcp'))"
+    assert values(mesh, connections) == [0, 0]
+    mesh.run("dist.init_process_group('gloo'); total = torch.ones(1); dist.all_reduce(total)")
+    assert values(mesh, f"total.item(), {connections} > 0") == [(2, True)] * 2
+
+
 def test_variables_are_set_before_torch_is_imported(start):
     mesh = start(2, env={"TORCH_DISTRIBUTED_DEBUG": "DETAIL"})
     assert values(mesh, "dist.get_debug_level().name") == ["DETAIL"] * 2

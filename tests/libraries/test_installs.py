@@ -79,7 +79,7 @@ def test_hosts_take_turns_and_every_rank_gets_its_hosts_exit_code(monkeypatch):
             return ord(host)
 
         here.host = host
-        return installs.Installs(store, 1).run("pip install x", execute)
+        return installs.Installs(lambda: store, 1).run("pip install x", execute)
 
     here = threading.local()
     monkeypatch.setattr(installs.socket, "gethostname", lambda: here.host)

@@ -49,7 +49,8 @@ def cell(number: int) -> list[str]:
         f"x = {number}",
         f"def scale(value):\n    return value * {number}",
         f"class Config:\n    def steps(self):\n        return {number}",
-        f"total = torch.tensor([{number}]); dist.all_reduce(total)",
+        # torch's flight recorder holds the code behind the last 2,000 collectives. With 20, the warm-up fills it.
+        f"for _ in range(20): dist.all_reduce(torch.tensor([{number}]))",
         f"print('step', {number})",
     ]
     return [f"%%remote\n{kinds[number % len(kinds)]}"]
@@ -84,9 +85,9 @@ class Phase(NamedTuple):
 PHASES = [
     Phase("cells", cell, 1000, 10_000, {("logs", "bytes"): 40}),
     Phase("starts and stops", start_and_stop, 20, 200),
-    Phase("pushes of 64 MB", push, 10, 100),
     # torch cannot free a group's old backend.
     Phase("broken collectives", break_collective, 5, 50, {("logs", "bytes"): 500, **OLD_BACKEND}),
+    Phase("pushes of 64 MB", push, 10, 100),  # Last, as giving its shared memory back would hide another's growth.
 ]
 
 

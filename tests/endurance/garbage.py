@@ -34,6 +34,8 @@ def fields_for(kind, **known):
         known.get(name, NOWHERE) if (hint is str or name in known) and dice.random() < 0.8 else dice.choice(JUNK)
         for name, hint in kind.__annotations__.items()
     ]
+    if kind in (messages.Hold, messages.LetGo):  # With a name it might be well formed, and so keep the agent alive.
+        fields[0] = dice.choice(JUNK)
     return tuple(dice.choice([fields] * 6 + [fields[:-1], [*fields, None]]))
 
 
@@ -76,8 +78,8 @@ def spoil_worker(worker):
         return helpers, addresses.host_of(host_client().agent()), addresses.host_of(helpers._addresses[0])
 
     helpers, home, host = attach()
-    for name in ("gateway", "agent"):
-        spoil(addresses.on_host(home, host, name))
+    for name in ("gateway", "agent"):  # A Relay would enter the link's stream, for which see below.
+        spoil(addresses.on_host(home, host, name), kinds=[kind for kind in KINDS if kind is not messages.Relay])
     with curve.dial(context, key.load()) as line:
         line.connect(worker.address)
         for _ in range(count):

@@ -41,29 +41,29 @@ def kill(agent, victim):
 def assert_explained(kernel, cell, victim, doomed):
     error = kernel.finish(cell).error
     assert CAUSES[victim] in error and error.endswith("`%monarch start` starts a new one."), error
-    wait_until(lambda: not any(is_alive(each.pid) for each in doomed), what="the orphans to end")
+    wait_until_gone(doomed)
 
 
-@pytest.mark.parametrize("victim", CAUSES)
-def test_a_kill_is_explained_leaves_nothing_and_the_next_start_works(new_kernel, victim):
-    kernel = new_kernel()
-    agent = agent_of(kernel)
-    folders = set(runtime_root().glob("host-*"))
-    cell = kernel.send(START)
-    assert_explained(kernel, cell, victim, kill(agent, victim))
+def wait_until_gone(processes):
+    wait_until(lambda: not any(is_alive(each.pid) for each in processes), what="processes to end")
 
-    kernel.ok(START)
-    agent = agent_of(kernel)
-    cell = kernel.read_until(kernel.send(BUSY), lambda cell: "busy" in cell.stdout)
-    assert_explained(kernel, cell, victim, kill(agent, victim))
 
-    kernel.ok(START)
-    doomed = kill(agent_of(kernel), victim)
-    wait_until(lambda: not is_alive(doomed[0].pid))
-    assert kernel.ok(START).stdout.startswith("Started")  # At once, which is before the kernel has been told.
+def test_a_kill_is_explained_leaves_nothing_and_the_next_start_works(new_kernel):
+    kernel, folders = new_kernel(), set(runtime_root().glob("host-*"))
+    for victim in CAUSES:
+        agent, cell = agent_of(kernel), kernel.send(START)
+        assert_explained(kernel, cell, victim, kill(agent, victim))
+    assert kernel.ok(START).stdout.startswith("Started")
+    for victim in CAUSES:
+        agent, cell = agent_of(kernel), kernel.read_until(kernel.send(BUSY), lambda cell: "busy" in cell.stdout)
+        assert_explained(kernel, cell, victim, kill(agent, victim))
+        kernel.ok(START)
+        doomed = kill(agent_of(kernel), victim)
+        wait_until_gone(doomed[:1])
+        assert kernel.ok(START).stdout.startswith("Started")  # At once, which is before the kernel has been told.
+        wait_until_gone(doomed)
     assert kernel.ok("%remote x = torch.ones(1); dist.all_reduce(x); print(x.item())").stdout == "[0-1] 2.0\n"
-    wait_until(lambda: not any(is_alive(each.pid) for each in doomed), what="the orphans to end")
-    assert len(set(runtime_root().glob("host-*"))) == len(folders)
+    assert len(set(runtime_root().glob("host-*")) - folders) == 1
 
 
 def test_a_push_names_the_ranks_that_die_in_it_together(start):
@@ -75,11 +75,11 @@ def test_a_push_names_the_ranks_that_die_in_it_together(start):
         start(2).push(fatal=Fatal())
 
 
-@pytest.mark.parametrize("variables", [{"A": 1}, {"A": "\0"}, {"A=B": "c"}, {"A": "x" * 200_000}])
-def test_variables_that_no_process_can_have_cost_no_other_mesh(start, variables):
+def test_variables_that_no_process_can_have_cost_no_other_mesh(start):
     other = start(1, name="other")
-    with pytest.raises(MonarchError, match="could not be started"):
-        start(1, name="bad", env=variables)
+    for variables in [{"A": 1}, {"A": "\0"}, {"A=B": "c"}, {"A": "x" * 200_000}]:
+        with pytest.raises(MonarchError, match="could not be started"):
+            start(1, name="bad", env=variables)
     assert other.run("1 + 1", ranks=0, out=True) == 2
 
 

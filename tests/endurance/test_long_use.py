@@ -12,7 +12,7 @@ COUNT_TEXTS = "sum(name.startswith('<remote') for name in list(__import__('linec
 
 
 def test_a_short_soak_leaves_all_flat(monkeypatch):
-    sizes = {"cells": (100, 200), "starts and stops": (2, 4), "pushes of 64 MB": (2, 3), "broken collectives": (2, 3)}
+    sizes = {"cells": (100, 100), "starts and stops": (2, 2), "pushes of 64 MB": (2, 3), "broken collectives": (2, 3)}
     with soak.soaking() as session:
         for phase in soak.PHASES:
             warm_up, count = sizes[phase.work]

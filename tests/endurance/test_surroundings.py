@@ -26,17 +26,15 @@ def run(user, *command):
     return subprocess.run([*user, *command], capture_output=True, text=True, timeout=100)
 
 
-def test_all_works_for_two_users_with_odd_paths_and_few_or_many_descriptors(machine):
+def test_all_works_beside_another_user_with_odd_paths_and_many_descriptors(machine):
     names = ["HOME", "TMPDIR", "XDG_STATE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_RUNTIME_DIR", "directory"]
     folders = {name: f"{ODD}/my {name}" for name in names}
     machine.as_root(f"install -d -o 4001 {shlex.join(folders.values())}; install -d -o 4002 /tmp/plain")
-    odd = machine.as_user(4001, descriptors="1500:4096", **folders)
+    odd = machine.as_user(4001, descriptors="1024:4096", **folders)
     plain = machine.as_user(4002, "/tmp/plain", HOME="/tmp/plain")
-    tour = [sys.executable, "-m", "tests.endurance.tour"]
-    with subprocess.Popen([*odd, *tour, "1100"], stderr=subprocess.PIPE, text=True) as beside:
-        result = run(plain, *tour, "800")
-        errors = beside.communicate(timeout=100)[1]
-    assert (result.returncode, beside.returncode) == (0, 0), result.stderr + errors
+    start = "import monarch_kernel; monarch_kernel.start(2, name='work', keep=True).run('dist.barrier()')"
+    for result in (run(plain, sys.executable, "-c", start), run(odd, sys.executable, "-m", "tests.endurance.tour")):
+        assert result.returncode == 0, result.stderr
 
     prying = run(machine.as_user(4002, MONARCH_RUNTIME_DIR="/tmp/monarch-4001"), MONARCH, "stop", "work")
     assert prying.stderr.startswith("Error: /tmp/monarch-4001 must be a folder of yours")

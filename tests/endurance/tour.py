@@ -1,12 +1,12 @@
-"""One user's way through the product. It leaves the kept mesh `work`. Its argument is how many files to hold open."""
+"""One user's way through the product, from a soft limit of 1,024 files. It leaves the kept mesh `work`."""
 
 import os
-import sys
+import resource
 from pathlib import Path
 
 from tests.support import Kernel, monarch
 
-HOLD = f"import os; held = [os.open('/dev/null', os.O_RDONLY) for _ in range({sys.argv[1]})]"
+HOLD = "import os; held = [os.open('/dev/null', os.O_RDONLY) for _ in range(1100)]"
 ACTOR = """
 from monarch.actor import Actor, endpoint, this_host
 from monarch.rdma import RDMABuffer
@@ -24,7 +24,7 @@ assert copy[-1] == len(copy) - 1
 Path("nearby.py").write_text("ONE = 1")
 kernel = Kernel(Path.cwd())
 try:
-    kernel.ok(f"{HOLD}\nimport monarch_kernel, torch\n%monarch start 2 --name work --keep")
+    kernel.ok(f"import monarch_kernel, torch\n%monarch start 2 --name work --keep\n{HOLD}")
     total = "import nearby; x = torch.tensor(rank + nearby.ONE); dist.all_reduce(x, group=dist.new_group()); print(x)"
     assert kernel.ok(f"%%remote\n{HOLD}\n{total}").stdout == "[0-1] tensor(3)\n"
     assert "AssertionError" in kernel.fails("%%remote\nassert rank\ndist.barrier()").error
@@ -43,6 +43,7 @@ finally:
 
 assert "[0-1] tensor(3)" in (logs := monarch("logs", "work")).stdout, logs
 assert monarch("stacks", "work").returncode == 0
+resource.setrlimit(resource.RLIMIT_NOFILE, (2048, 2048))
 exec(HOLD)
 import monarch_kernel  # noqa: E402
 

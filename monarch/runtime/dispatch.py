@@ -12,7 +12,7 @@ from monarch.runtime import faults
 from monarch.runtime.errors import Raised
 from monarch.runtime.messages import RAISED, RETURNED, Call, Ping, SetUp, Spawn, Stop
 from monarch.runtime.node import Node, Sink, local_node
-from monarch.runtime.runner import CLEANUP_SECONDS, Runner
+from monarch.runtime.runner import CLEANUP_SECONDS, Remains, Runner
 from monarch.runtime.runners import AsyncRunner, SyncRunner
 from monarch.runtime.serialize import Payload, dump
 
@@ -39,6 +39,7 @@ class Dispatcher(Sink):
     def __init__(self, node: Node) -> None:
         self._node = node
         self._runners: dict[tuple[str, int], Runner] = {}
+        self._remains: dict[tuple[str, int], Remains] = {}
         self._groups: dict[str, _Group] = {"": _Group()}
         self._early: dict[tuple[str, int], list[Callable[[], None]]] = {}
         self._main_thread_jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -56,7 +57,8 @@ class Dispatcher(Sink):
     def has_ended(self, mesh_id: str, rank: int) -> str | None:
         """The report, if an actor of this process has stopped or failed."""
         runner = self._runners.get((mesh_id, rank))
-        return runner.ending.report if runner and runner.ending else None
+        ending = runner.ending if runner else self._remains.get((mesh_id, rank))
+        return ending.report if ending else None
 
     def lend_main_thread(self) -> None:
         """Run the actor that asks for the main thread, if one does. Returns after `free_main_thread`."""
@@ -101,11 +103,13 @@ class Dispatcher(Sink):
         if group.setups_left and not spawn.mesh_id.startswith(SETUP_NAME):
             group.held.append(functools.partial(self._spawn, spawn))
             return
-        if key in self._runners:  # Several processes may each spawn an actor with a well-known id.
+        # Several processes may each spawn an actor with a well-known id.
+        if key in self._runners or key in self._remains:
             self._node.unpack(spawn.body)
             return
         runner = self._runners[key] = (AsyncRunner if spawn.is_async else SyncRunner)(self._node, spawn)
-        group.runners = {runner, *(each for each in group.runners if not each.finished.is_set())}
+        self._forget_ended()
+        group.runners = {runner, *group.runners}
         self._admit(runner, group)
         if spawn.on_main_thread:
             if self._main_thread_runner:
@@ -116,6 +120,13 @@ class Dispatcher(Sink):
             threading.Thread(target=runner.run, name=f"monarch-{spawn.mesh_id}", daemon=True).start()
         for deliver in self._early.pop(key, ()):
             deliver()
+
+    def _forget_ended(self) -> None:
+        for key, runner in [(key, each) for key, each in self._runners.items() if each.finished.is_set()]:
+            self._remains[key] = runner.remains()
+            del self._runners[key]
+            group = self._group(runner.spawn.group)
+            group.runners = group.runners - {runner}
 
     def _admit(self, runner: Runner, group: _Group) -> None:
         owner = runner.spawn.owner
@@ -133,6 +144,9 @@ class Dispatcher(Sink):
     def _call(self, call: Call) -> None:
         if runner := self._runners.get(call[:2]):
             runner.post(call, self._node.unpack(call.body))
+        elif remains := self._remains.get(call[:2]):
+            self._node.unpack(call.body)  # Its sender waits for the shared memory.
+            remains.refuse(self._node, call)
         else:
             # Its spawn waits for the setup, or a process that was sent the mesh got here before the owner. The call is
             # not unpacked yet, as a tensor in it would import torch ahead of the setup.
@@ -141,7 +155,7 @@ class Dispatcher(Sink):
     def _stop(self, stop: Stop) -> None:
         if runner := self._runners.get(stop[:2]):
             runner.stop(stop.reason)
-        else:
+        elif stop[:2] not in self._remains:
             self._early.setdefault(stop[:2], []).append(functools.partial(self._stop, stop))
 
     def _ping(self, ping: Ping) -> None:

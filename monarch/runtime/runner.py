@@ -44,6 +44,17 @@ class Ending(NamedTuple):
     """None for a stop."""
 
 
+class Remains(NamedTuple):
+    """All that is kept of an actor that has ended, for calls that come later."""
+
+    report: str
+    last_words: str | None
+
+    def refuse(self, node: Node, call: Call) -> None:
+        if call.reply_to is not None and self.last_words:
+            node.reply(call.reply_to, call.reply_id, call.position, FAILED, dump(self.last_words))
+
+
 class Runner:
     """`run` is for the actor's own thread. Any thread may call the other public methods."""
 
@@ -86,6 +97,11 @@ class Runner:
     @property
     def has_cleanup(self) -> bool:
         return hasattr(self._actor, "__cleanup__")
+
+    def remains(self) -> Remains:
+        assert self.ending
+        # A service stops only with its proc, of which the agent tells its callers.
+        return Remains(self.ending.report, self.ending.report if self.spawn.owner or self.ending.error else None)
 
     def post(self, call: Call, payload: Payload) -> None:
         if call.reply_to not in self.callers and call.reply_to is not None:
@@ -201,19 +217,14 @@ class Runner:
             self.ending = Ending(report, SupervisionError(report))
 
     def _refuse(self, call: Call) -> None:
-        if call.reply_to is not None and (report := self._last_words()):
-            self._node.reply(call.reply_to, call.reply_id, call.position, FAILED, dump(report))
+        if call.reply_to is not None:
+            self.remains().refuse(self._node, call)
 
     def _tell_callers(self) -> None:
-        if report := self._last_words():
+        if report := self.remains().last_words:
             for caller in self.callers.copy():
                 if addresses.may_be_alive(caller, self._node.address):
                     self._node.send(caller, Gone(self._identity.actor_id, report))
-
-    def _last_words(self) -> str | None:
-        assert self.ending
-        # A service stops only with its proc, of which the agent tells its callers.
-        return self.ending.report if self.spawn.owner or self.ending.error else None
 
     def _ask_supervisor(self, failure: MeshFailure) -> Any:
         self._enter()

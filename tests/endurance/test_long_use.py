@@ -4,8 +4,10 @@ import linecache
 import pytest
 
 from benchmarks import soak
+from monarch.actor import SupervisionError
 from monarch.runtime.serialize import dump
 from monarch_kernel import RemoteError
+from tests.cluster.helper import Helper
 
 NAME = "__import__('sys')._getframe().f_code.co_filename"
 COUNT_TEXTS = "sum(name.startswith('<remote') for name in list(__import__('linecache').cache))"
@@ -56,3 +58,21 @@ def test_functions_that_arrive_leave_no_text_behind():
         travelled(number)
     assert inspect.getsource(first) == "def sent():\n    return 0\n"
     assert sum(name.startswith("<sent-") for name in linecache.cache) <= 140
+
+
+def test_of_an_actor_that_has_ended_only_its_report_is_kept(spawn_procs):
+    def count_runners():
+        import gc
+
+        from monarch.runtime.runner import Runner
+
+        gc.collect()
+        return sum(issubclass(type(each), Runner) for each in gc.get_objects())
+
+    procs = spawn_procs()
+    helpers = [procs.spawn("helper", Helper) for _ in range(30)]
+    for helper in helpers:
+        helper.stop("it was done").get()
+    assert procs.spawn("counter", Helper).run.call_one(count_runners).get() < 5
+    with pytest.raises(SupervisionError, match="it was done"):
+        helpers[0].hear.call_one(bytes(1 << 20)).get()

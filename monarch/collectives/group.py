@@ -140,7 +140,11 @@ class Group:
             # Two ranks get a communicator of their own at their first message, and wait for each other to make it.
             meet(self._activity, op, dist.PrefixStore(f"pairs/{low}/{high}", self._place), 2)
             self._pairs.add(pair)
-        work: dist.Work = _UNTRACKED[method](self.handle, tensors, *peer_and_tag)
+        try:
+            work: dist.Work = _UNTRACKED[method](self.handle, tensors, *peer_and_tag)
+        except Exception:
+            self._activity.counts[key] -= 1  # Or the peer would seem to be served, and never be released.
+            raise
         return work
 
     def monitored_barrier(self, *args: Any, **kwargs: Any) -> None:

@@ -261,6 +261,15 @@ def test_a_failure_within_a_batch_swallows_no_later_operation(mesh):
     assert mesh.run(CHECK, out=True).values() == RIGHT
 
 
+def test_a_send_that_torch_refuses_is_not_counted_on_nccls_path(mesh):
+    """An empty list takes that path without a GPU. If the send counted, the cell would fail as unmatched."""
+    code = (
+        "try:\n    dist.group.WORLD.tracked.nccl_point_to_point('send', [], rank, 0)\nexcept Exception:\n    x = None"
+    )
+    mesh.run(code)
+    assert mesh.run("x", out=True).values() == [None] * 4
+
+
 def test_a_batch_that_fails_as_it_is_issued_is_ended(start):
     """torch has by then forgotten it. gloo has no such batches, so torch's fake backend stands in for NCCL."""
     mesh = start(1, backend="none")

@@ -5,13 +5,13 @@ import functools
 import queue
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterable
 
 from monarch.runtime import faults
 from monarch.runtime.errors import Raised
 from monarch.runtime.messages import RAISED, RETURNED, Call, Ping, SetUp, Spawn, Stop
-from monarch.runtime.node import Node, Sink, local_node
+from monarch.runtime.node import Node, Sink
+from monarch.runtime.per_node import PerNode
 from monarch.runtime.runner import CLEANUP_SECONDS, Remains, Runner
 from monarch.runtime.runners import AsyncRunner, SyncRunner
 from monarch.runtime.serialize import Payload, dump
@@ -46,7 +46,7 @@ class Dispatcher(Sink):
         self._main_thread_runner: Runner | None = None
         node.handlers |= {Spawn: self._spawn, Call: self._call, Stop: self._stop, Ping: self._ping, SetUp: self._set_up}
         node.add_sink(self)
-        _dispatchers[node] = self
+        local_dispatcher.made[node] = self
 
     def await_setup(self, group: str, count: int) -> None:
         """Start no actor on a group until that many `setup` callbacks have run."""
@@ -178,16 +178,13 @@ class Dispatcher(Sink):
             group.is_set_up.set()
 
 
-_dispatchers: weakref.WeakKeyDictionary[Node, Dispatcher] = weakref.WeakKeyDictionary()
-_creating = threading.Lock()
+def _create_for_program(node: Node) -> Dispatcher:
+    faults.prepare_interrupt()
+    dispatcher = Dispatcher(node)
+    stop = functools.partial(dispatcher.stop, None, "the program has ended", _OWN_ACTOR_SECONDS, CLEANUP_SECONDS)
+    node.on_close[:0] = [faults.settle_at_exit, stop]
+    return dispatcher
 
 
-def local_dispatcher() -> Dispatcher:
-    """A proc has one from its start. A script or kernel gets one on first use, since it can hold actors too."""
-    node = local_node()
-    with _creating:
-        if node not in _dispatchers:
-            faults.prepare_interrupt()
-            stop = functools.partial(Dispatcher(node).stop, None, "the program has ended")
-            node.on_close[:0] = [faults.settle_at_exit, functools.partial(stop, _OWN_ACTOR_SECONDS, CLEANUP_SECONDS)]
-        return _dispatchers[node]
+local_dispatcher = PerNode(_create_for_program)
+"""A proc has one from its start. A script or kernel gets one on first use, since it can hold actors too."""

@@ -16,10 +16,13 @@ _KEPT_FOR_CHILDREN = 32
 class Stores(Actor):
     """Serves the mesh's store, and those in which the ranks' children meet."""
 
+    def __init__(self) -> None:
+        self._for_children: dict[int, dist.TCPStore] = {}
+
     @endpoint
     def start_anew(self) -> tuple[str, int]:
         self._own = serve()
-        self._for_children: dict[int, dist.TCPStore] = {}
+        self._for_children.clear()
         return self._own.host, self._own.port
 
     @endpoint

@@ -16,7 +16,7 @@ import torch
 from monarch.actor import Actor, current_rank, endpoint, this_host
 
 sys.path.append(str(Path(__file__).parent))
-from timing import SAMPLING_SECONDS, check, median_seconds
+from timing import SAMPLING_SECONDS, check, median_seconds, time_call
 
 SMALL_MESH = 8
 LARGE_MESH = 64
@@ -108,15 +108,6 @@ def start_with_torch() -> tuple[Any, Any]:
     summers = procs.spawn("summer", Summer)
     check(list(summers.sum_ones.call(4).get().values()), [4] * SMALL_MESH)
     return procs, summers
-
-
-def time_call(echoes: Any, size: int, *, samples: int) -> float:
-    return median_seconds(
-        lambda step: list(echoes.add_rank.call(step).get().values()),
-        lambda step: [step + rank for rank in range(size)],
-        warm_ups=samples // 5,
-        samples=samples,
-    )
 
 
 def time_small_messages(echoes: Any) -> dict[str, float]:

@@ -8,16 +8,15 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from statistics import median
 
 from benchmarks.kernel import Execution, Kernel, running_kernel
 from benchmarks.model import BenchmarkError, Figures, Role, Row, Section, Subject
 from benchmarks.notebooks import NOTEBOOKS, RANKS, Notebook
+from benchmarks.timing import median_of
 from benchmarks.workspace import OUR_INTERPRETER, Interpreter, Workspace, fresh_workspace
 
 FLOOD_LINES = 20_000
 TENSOR_FLOATS = 16 * 2**20
-SAMPLING_SECONDS = 1.5  # slow work gets fewer samples, which keeps the whole run short
 
 ROWS = [
     Row("start", "New kernel until every rank has run a torch op", target=3),
@@ -103,16 +102,6 @@ class _Ranks:
         return execution.seconds
 
 
-def _median_seconds(timed: Callable[[int], float], *, warm_ups: int, samples: int) -> float:
-    """Each call gets a new step number, so that no cached cell or stale answer can pass for a fresh one."""
-    seconds = []
-    for step in range(1, warm_ups + samples + 1):
-        seconds.append(timed(step))
-        if sum(seconds[warm_ups:]) > SAMPLING_SECONDS:
-            break
-    return median(seconds[warm_ups:])
-
-
 def _start(ranks: _Ranks) -> None:
     if ranks.notebook.start:
         ranks.kernel.execute(ranks.notebook.start)
@@ -145,7 +134,7 @@ def _empty_cell(ranks: _Ranks) -> float:
         return ranks.run(f"total += {step}").seconds
 
     ranks.run("total = 0")
-    seconds = _median_seconds(timed, warm_ups=20, samples=100)
+    seconds = median_of(timed, warm_ups=20, samples=100)
     ranks.run_checked("print(total)", lambda _: [str(sum(steps))])
     return seconds
 
@@ -154,7 +143,7 @@ def _printed_line(ranks: _Ranks) -> float:
     def timed(step: int) -> float:
         return ranks.run_checked(f"print('step {step}')", lambda _: [f"step {step}"])
 
-    return _median_seconds(timed, warm_ups=20, samples=100)
+    return median_of(timed, warm_ups=20, samples=100)
 
 
 def _flood(ranks: _Ranks) -> float:
@@ -166,7 +155,7 @@ def _flood(ranks: _Ranks) -> float:
             lambda rank: [f"{rank}:{number}" for number in numbers],
         )
 
-    return _median_seconds(timed, warm_ups=1, samples=5)
+    return median_of(timed, warm_ups=1, samples=5)
 
 
 def _push(ranks: _Ranks) -> float:
@@ -177,4 +166,4 @@ def _push(ranks: _Ranks) -> float:
         return pushing + ranks.run_checked(code, lambda _: [str(float(step))])
 
     ranks.kernel.execute(f"import torch\nt = torch.ones({TENSOR_FLOATS})\n{ranks.notebook.push_setup}")
-    return _median_seconds(timed, warm_ups=2, samples=5)
+    return median_of(timed, warm_ups=2, samples=5)

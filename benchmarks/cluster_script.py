@@ -15,7 +15,7 @@ import monarch.actor
 from monarch.actor import Actor, attach_to_workers, current_rank, endpoint
 
 sys.path.append(str(Path(__file__).parent))
-from timing import median_seconds
+from timing import median_seconds, time_call
 
 HOSTS = (2, 8, 32)
 PER_HOST = 8
@@ -69,15 +69,6 @@ def is_listening(address: str) -> bool:
         return probe.connect_ex(("127.0.0.1", int(address.rpartition(":")[2]))) == 0
 
 
-def time_call(echoes: Any, size: int) -> float:
-    return median_seconds(
-        lambda step: list(echoes.add_rank.call(step).get().values()),
-        lambda step: [step + rank for rank in range(size)],
-        warm_ups=10,
-        samples=300,
-    )
-
-
 def time_own_cpu(echoes: Any, calls: int = 40) -> float:
     """What a call costs the user's machine, which in a real cluster is all that the hosts share."""
     from monarch.hosts.client import host_client  # Only ours has it.
@@ -116,7 +107,7 @@ def main() -> None:
     figures: dict[str, float] = {}
     for count in HOSTS[:-1] if enable_transport else HOSTS:  # torchmonarch gives up on starting the largest.
         with echoes_on(count) as echoes:
-            figures[f"call_{count}"] = time_call(echoes, count * PER_HOST)
+            figures[f"call_{count}"] = time_call(echoes, count * PER_HOST, samples=200)
             if count == 2:
                 figures |= time_pair(echoes)
             elif count == HOSTS[-1]:

@@ -1,4 +1,4 @@
-"""For the scripts that torchmonarch's interpreter runs too."""
+"""Sampling. The peers' interpreter imports this too, so it needs only the standard library."""
 
 import math
 import reprlib
@@ -18,6 +18,18 @@ def check(answers: list[Any], expected: list[Any]) -> None:
         sys.exit(f"wrong answer: {reprlib.repr(answers)} instead of {reprlib.repr(expected)}")
 
 
+def median_of(
+    timed: Callable[[int], float], *, warm_ups: int, samples: int, seconds: float = SAMPLING_SECONDS
+) -> float:
+    """`timed` returns its own time. Each call gets a new step number, so that a stale answer is a wrong one."""
+    times = []
+    for step in range(1, warm_ups + samples + 1):
+        times.append(timed(step))
+        if sum(times[warm_ups:]) > seconds:
+            break
+    return median(times[warm_ups:])
+
+
 def median_seconds(
     work: Callable[[int], list[Any]],
     expected: Callable[[int], list[Any]],
@@ -26,14 +38,22 @@ def median_seconds(
     samples: int,
     prepare: Callable[[int], object] = lambda step: None,
 ) -> float:
-    """Time only `work`. Each call gets a new step number, so that a stale answer is a wrong one."""
-    seconds = []
-    for step in range(1, warm_ups + samples + 1):
+    def timed(step: int) -> float:
         prepare(step)
         started = time.perf_counter()
         answers = work(step)
-        seconds.append(time.perf_counter() - started)
+        seconds = time.perf_counter() - started
         check(answers, expected(step))
-        if sum(seconds[warm_ups:]) > SAMPLING_SECONDS:
-            break
-    return median(seconds[warm_ups:])
+        return seconds
+
+    return median_of(timed, warm_ups=warm_ups, samples=samples)
+
+
+def time_call(echoes: Any, size: int, *, samples: int) -> float:
+    """Of a mesh whose `add_rank` does as it says."""
+    return median_seconds(
+        lambda step: list(echoes.add_rank.call(step).get().values()),
+        lambda step: [step + rank for rank in range(size)],
+        warm_ups=samples // 5,
+        samples=samples,
+    )

@@ -1,6 +1,6 @@
 """Time push, pull and scatter, and write the figures to the file named. The second argument is the subject.
 
-ipyparallel's interpreter runs this file too, so it imports nothing else from this repository.
+ipyparallel's interpreter runs this file too, so it imports only `timing.py` from this repository.
 """
 
 import contextlib
@@ -12,12 +12,14 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import numpy as np
 import psutil
 import torch
+
+sys.path.append(str(Path(__file__).parent))
+from timing import median_of
 
 RANKS = 2
 SAMPLES = 3
@@ -124,19 +126,17 @@ def median_seconds(
     prepare: Callable[[], object], work: Callable[[], Any], check: Callable[[Any], bool], warms_up: bool = False
 ) -> float:
     """`prepare` removes the last answer, so that it cannot pass for the next."""
-    if warms_up:
-        prepare()
-        work()
-    seconds: list[float] = []
-    while len(seconds) < SAMPLES and sum(seconds) < SAMPLING_SECONDS:
+
+    def timed(_: int) -> float:
         prepare()
         began = time.perf_counter()
         answer = work()
-        seconds.append(time.perf_counter() - began)
+        seconds = time.perf_counter() - began
         if not check(answer):
             sys.exit("a value has changed on its way")
-        del answer
-    return median(seconds)
+        return seconds
+
+    return median_of(timed, warm_ups=int(warms_up), samples=SAMPLES, seconds=SAMPLING_SECONDS)
 
 
 def own_processes() -> list[Path]:

@@ -97,8 +97,6 @@ def _environment(interpreter: Interpreter, folder: Path) -> dict[str, str]:
     env.pop("PYTHONPATH", None)
     # pip has compiled the peers, whereas a checkout would be compiled again in every process.
     env.pop("PYTHONDONTWRITEBYTECODE", None)
-    # pip has compiled the peers, and Python by default does so for a checkout on first use.
-    env.pop("PYTHONDONTWRITEBYTECODE", None)
     if interpreter.import_path:
         env["PYTHONPATH"] = str(interpreter.import_path)
     return env

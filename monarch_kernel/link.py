@@ -126,8 +126,9 @@ class Link:
         with self._viewing() as view, _on_stop(lambda *_: view.inbox.put(_STOP)):
             reply = begin(view.port)
             reply.when_done(functools.partial(view.inbox.put, _DONE))
-            if not stop_interrupts:
-                view.inbox.put(_BREAKPOINT)  # Ranks may have stopped while nobody was following.
+            # Ranks may have stopped while nobody was following. Stop within `_prompt` would end the cell.
+            if not stop_interrupts and self.answer(self.debugger.sessions.call_one()):
+                view.inbox.put(_BREAKPOINT)
             try:
                 while (sign := view.show_until_signal(deadline)) is not _DONE:
                     if sign is _BREAKPOINT and (deadline or not self._prompt(view)):

@@ -1,4 +1,5 @@
 import gc
+import os
 import queue
 import shutil
 import signal
@@ -14,6 +15,7 @@ from jupyter_core.utils import ensure_event_loop
 import monarch.actor
 import monarch_kernel
 from monarch.actor import this_host, this_proc
+from monarch.hosts import limits
 from monarch.runtime.node import close_local_node, local_node
 from monarch_kernel import session
 from tests import support
@@ -58,6 +60,14 @@ def pytest_runtest_makereport(call):
     return report
 
 
+def start_cuda():
+    """Its descriptors last too."""
+    import torch
+
+    if torch.cuda.is_available():
+        torch.ones(1, device="cuda", requires_grad=True).sum().backward()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_folders():
     """Keeps the tests apart from the user's meshes and settings, and marks every process that they start."""
@@ -72,6 +82,8 @@ def private_folders():
         this_host().spawn_procs().stop().get()  # Starts this process's own agent and threads, which last.
         this_proc().initialized.get()  # And its route to itself.
         ensure_event_loop()  # So does the loop that jupyter_client makes for its first kernel.
+        if limits.gpu_count(os.environ.get("CUDA_VISIBLE_DEVICES")):
+            start_cuda()
         yield root
         close_local_node()
         support.wait_until(lambda: not support.our_processes(), what="the agent to end")

@@ -10,6 +10,8 @@ import torch.distributed as dist
 from torch.distributed import device_mesh
 from torch.distributed import distributed_c10d as c10d
 
+from monarch.runtime.future import in_thread
+
 # torch ignores a second backend of the same type, but accepts any byte as a type. 0 to 6 have names.
 _SPARE_BACKEND_TYPES = range(7, 256)
 MOST_SWAPS = len(_SPARE_BACKEND_TYPES)
@@ -158,6 +160,16 @@ def connect_nccl(backends: dict[str, Any], gpu: torch.device | None) -> None:
         torch.cuda.current_stream(gpu).synchronize()
 
 
+def nccl_pair(store: dist.Store, rank: int, timeout: timedelta) -> Any:
+    """For sends and receives between two ranks. It connects at the first.
+
+    torch gives a pair a communicator of its own too, but within the group's backend, which aborts them one by one.
+    """
+    options: Any = dist.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    return dist.ProcessGroupNCCL(store, rank, 2, options)
+
+
 def watch_batches() -> None:
     """torch strikes a batch off its list before it issues the batch's collectives, which may yet raise."""
     kind: Any = dist.ProcessGroup
@@ -247,13 +259,9 @@ def swap_backends(group: dist.ProcessGroup, backends: dict[str, Any], swaps: int
 
 def close_backends(backends: list[Any]) -> None:
     """End the operations that are in flight, as far as the libraries can. Later ones raise."""
-    nccl = [each for each in map(_unwrapped, backends) if _is_nccl(each)]
-    if nccl:
-        # Aborting communicators one by one can hang.
-        nccl[0]._group_start()
-        for backend in nccl:
-            backend.abort()
-        nccl[0]._group_end()
+    # All at once: aborting a communicator waits for the GPU, on which another's operation may be stuck.
+    for aborted in [in_thread(each.abort, "monarch-abort") for each in map(_unwrapped, backends) if _is_nccl(each)]:
+        aborted.get()
     for backend in map(_unwrapped, backends):
         if isinstance(backend, dist.ProcessGroupGloo):
             # gloo's abort() does nothing, but a timeout closes the group's connections.

@@ -52,7 +52,7 @@ _closed_backends: list[object] = []
 class Group:
     _inner: Any
     _works: dict[int, Work]
-    _pairs: set[tuple[int, ...]]
+    _pairs: dict[tuple[int, ...], Any]
     _frozen: int | None
     _is_closed: bool
 
@@ -135,13 +135,14 @@ class Group:
         if not is_in_batch:
             self._admit(key, key.kind)
         op = self._activity.count(key, key.kind)
-        low, high = pair = tuple(sorted((key.source, key.destination)))
-        if self._place and not is_in_batch and 0 <= low < high and pair not in self._pairs:
-            # Two ranks get a communicator of their own at their first message, and wait for each other to make it.
-            meet(self._activity, op, dist.PrefixStore(f"pairs/{low}/{high}", self._place), 2)
-            self._pairs.add(pair)
+        is_pair = not is_in_batch and key.source not in (ANY_SOURCE, key.destination)
+        pair = self._pair_for(op) if is_pair else None
         try:
-            work: dist.Work = _UNTRACKED[method](self.handle, tensors, *peer_and_tag)
+            work: dist.Work
+            if pair:
+                work = getattr(pair, method)(tensors, 1 - pair.rank(), 0)
+            else:
+                work = _UNTRACKED[method](self.handle, tensors, *peer_and_tag)
         except Exception:
             self._activity.counts[key] -= 1  # Or the peer would seem to be served, and never be released.
             raise
@@ -170,8 +171,14 @@ class Group:
         if self._is_closed:
             return []
         self._is_closed = True
-        _closed_backends.append((self._inner, self._distinct))
-        return self._distinct
+        backends = [*self._distinct, *self._pairs.values()]
+        _closed_backends.append((self._inner, backends))
+        return backends
+
+    def shut_down_pairs(self) -> None:
+        """torch does not know of them, so destroying the group leaves them."""
+        while self._pairs:
+            self._pairs.popitem()[1].shutdown()
 
     def connect_again(self, store: dist.Store, gpu: torch.device | None) -> dict[str, Any]:
         """New backends, for `switch_to`. It blocks until every member has come, and changes nothing."""
@@ -198,6 +205,15 @@ class Group:
                 board.retract(number)
             raise
 
+    def _pair_for(self, op: Op) -> Any:
+        """None for a group from before the mesh. NCCL makes two ranks wait for each other at their first message."""
+        low, high = ends = tuple(sorted((op.key.source, op.key.destination)))
+        if self._place and ends not in self._pairs:
+            store = dist.PrefixStore(f"pairs/{low}/{high}", self._place)
+            meet(self._activity, op, store, 2)
+            self._pairs[ends] = c10d_hooks.nccl_pair(store, ends.index(self._rank), self.spec.timeout)
+        return self._pairs.get(ends)
+
     def _key_between(self, method: str, *peer_and_tag: int) -> Key:
         *peers, tag = peer_and_tag
         peer = self.spec.members[peers[0]] if peers else ANY_SOURCE
@@ -211,7 +227,7 @@ class Group:
     def _use(self, backends: dict[str, Any], board: Board | None, place: dist.Store | None) -> None:
         with self._lock:
             self._backends, self._board, self._place = backends, board, place
-            self._pairs = set()
+            self._pairs = {}
             self._distinct = list({id(backend): backend for backend in backends.values()}.values())
             self._counted = self._distinct if c10d_hooks.has(*c10d_hooks.COUNTING) else []
             self._inner = c10d_hooks.plain_group(backends, self.handle) if self.can_abandon_waits else self.handle

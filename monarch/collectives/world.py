@@ -73,6 +73,7 @@ class World:
         if group := self.find(handle):
             self.activity.counts[group.key] = group.issued()
             group.stale_reason = "This process group has been destroyed."
+            group.shut_down_pairs()
             del self.groups[group.spec.name]
 
     def end_batches(self) -> None:

@@ -52,6 +52,11 @@ def check(mesh):
     assert mesh.run(CHECK, out=True).values() == RIGHT
 
 
+def fails_at_once(mesh, code):
+    """With no time limit, whose Stop would free the ranks too."""
+    assert "ZeroDivisionError" in fails(mesh, code)
+
+
 @pytest.mark.parametrize("failing", [0, 1])
 @pytest.mark.parametrize(
     "waiting",
@@ -66,17 +71,14 @@ def check(mesh):
 def test_a_rank_fails_before_the_first_operation_on_a_group(mesh, waiting, failing):
     """NCCL connects at the first operation, and waits for the others there."""
     for _ in range(2):
-        report = fails(mesh, f"1 / (rank - {failing})\n{waiting}", timeout=20)
-        assert "ZeroDivisionError" in report
-        assert "did not stop" not in report
-        assert "time" not in report.splitlines()[0]
+        fails_at_once(mesh, f"1 / (rank - {failing})\n{waiting}")
     check(mesh)
 
 
-def test_a_rank_fails_while_the_other_is_in_an_operation(mesh):
-    for waiting in [
-        "dist.all_reduce(x)",
-        "dist.all_reduce(x); x.tolist()",
+@pytest.mark.parametrize(
+    "waiting",
+    [
+        "dist.all_reduce(x); dist.all_reduce(x, group=other)",
         "dist.barrier()",
         "dist.broadcast(x, 0); torch.cuda.synchronize()",
         "dist.all_gather_object([None] * 2, rank)",
@@ -85,12 +87,11 @@ def test_a_rank_fails_while_the_other_is_in_an_operation(mesh):
         "dist.batch_isend_irecv([dist.P2POp(dist.irecv, x, 0)])[0].wait(); x.tolist()",
         "for _ in range(5000): dist.all_reduce(x)",
         "torch.empty(2**26, device=device); dist.all_reduce(x); torch.cuda.empty_cache()",
-    ]:
-        check(mesh)
-        report = fails(mesh, f"1 / rank\n{waiting}", timeout=20)
-        assert "ZeroDivisionError" in report, waiting
-        assert "did not stop" not in report, waiting
-        assert "time" not in report.splitlines()[0], waiting
+    ],
+)
+def test_a_rank_fails_while_the_other_is_in_an_operation(mesh, waiting):
+    check(mesh)
+    fails_at_once(mesh, f"1 / rank\n{waiting}")
     check(mesh)
 
 
@@ -160,6 +161,12 @@ def test_a_device_side_assert_names_the_way_out(mesh):
     report = fails(mesh, "x[torch.tensor([5 * rank], device=device)].tolist()\ndist.all_reduce(x); x.tolist()")
     assert "%monarch restart --ranks 1" in report
     mesh.restart(ranks=1)
+    mesh.run(OBJECTS)
+    check(mesh)
+
+
+def test_a_group_that_has_sent_can_be_destroyed(mesh):
+    mesh.run("dist.send(x, 1, other) if rank == 0 else dist.recv(x, 0, other)\ndist.destroy_process_group(other)")
     mesh.run(OBJECTS)
     check(mesh)
 

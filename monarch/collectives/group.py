@@ -127,7 +127,7 @@ class Group:
             return _UNTRACKED[method](self.handle, *args, **kwargs)
         return self._post_and_issue(method, args, kwargs)
 
-    def nccl_point_to_point(self, method: str, tensors: Any, *peer_and_tag: int) -> dist.Work:
+    def nccl_point_to_point(self, method: str, tensors: Any, *peer_and_tag: int) -> Any:
         if not all(tensor.is_cuda for tensor in tensors):  # It is for the group's gloo backend.
             return self.point_to_point(method, tensors, *peer_and_tag)
         key = self._key_between(method, *peer_and_tag[:-1], 0)  # NCCL ignores tags.
@@ -138,15 +138,12 @@ class Group:
         is_pair = not is_in_batch and key.source not in (ANY_SOURCE, key.destination)
         pair = self._pair_for(op) if is_pair else None
         try:
-            work: dist.Work
             if pair:
-                work = getattr(pair, method)(tensors, 1 - pair.rank(), 0)
-            else:
-                work = _UNTRACKED[method](self.handle, tensors, *peer_and_tag)
+                return getattr(pair, method)(tensors, 1 - pair.rank(), 0)
+            return _UNTRACKED[method](self.handle, tensors, *peer_and_tag)
         except Exception:
             self._activity.counts[key] -= 1  # Or the peer would seem to be served, and never be released.
             raise
-        return work
 
     def monitored_barrier(self, *args: Any, **kwargs: Any) -> None:
         """It blocks, and is made of sends and receives, unevenly across ranks."""

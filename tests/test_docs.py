@@ -75,6 +75,7 @@ def test_the_commands_and_options_that_are_named_exist():
     ours |= dict.fromkeys(["%remote", "%%remote"], frozenset(REMOTE_OPTIONS))
     for name, command in cli.main.commands.items():
         ours[f"monarch {name}"] = {option.lstrip("-") for each in command.params for option in each.opts}
+    ours["monarch --help"] = set()
     named = set()
     for page in PAGES:
         text = page.read_text()

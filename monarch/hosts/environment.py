@@ -15,13 +15,15 @@ from monarch.runtime import frames
 from monarch.runtime.messages import Additions, Environment
 
 
-def current(preload: Iterable[str], overrides: Mapping[str, str] | None = None) -> Environment:
-    """What a proc that was started now, as a plain child, would inherit."""
+def current(
+    preload: Iterable[str], overrides: Mapping[str, str] | None = None, defaults: Mapping[str, str] | None = None
+) -> Environment:
+    """What a proc that was started now, as a plain child, would inherit. `defaults` yield to our variables."""
     # Installing or removing a package changes its folder's time, and so retires the old fork server.
     folders = filter(os.path.isdir, [*site.getsitepackages(), site.getusersitepackages()])
     package_times = tuple(os.stat(folder).st_mtime_ns for folder in folders)
     return Environment(
-        variables=tuple(sorted({**os.environ, **(overrides or {})}.items())),
+        variables=tuple(sorted({**(defaults or {}), **os.environ, **(overrides or {})}.items())),
         directory=os.getcwd(),
         path=_with_new_folders(list(map(str, sys.path)), package_times),
         preload=tuple(preload),
@@ -65,14 +67,14 @@ def complete(wanted: Environment | Additions, agent_folder: str) -> Environment:
     if isinstance(wanted, Environment):
         return wanted
     defaults = dict([("WORKSPACE_DIR", os.path.join(agent_folder, "workspace")), *wanted.defaults])
-    variables = {name: os.environ.get(name, value) for name, value in defaults.items()} | dict(wanted.variables)
+    own = current(wanted.preload, dict(wanted.variables), defaults)
+    workspace = dict(own.variables)["WORKSPACE_DIR"]
     with contextlib.suppress(OSError):  # Python would not look in it again, had it once been missing.
-        os.makedirs(variables["WORKSPACE_DIR"], exist_ok=True)
-    own = current(wanted.preload, variables)
+        os.makedirs(workspace, exist_ok=True)
     copies = [copies_folder(agent_folder) + folder for folder in wanted.path]
     return own._replace(
         directory=wanted.directory if os.access(wanted.directory, os.X_OK) else own.directory,
-        path=tuple(dict.fromkeys([*copies, variables["WORKSPACE_DIR"], *wanted.path, *own.path])),
+        path=tuple(dict.fromkeys([*copies, workspace, *wanted.path, *own.path])),
     )
 
 

@@ -69,8 +69,8 @@ def start_processes(
     host, shape = host_client(), Shape.whole(extent)
     agents = agents or [host.agent()]
     if all(addresses.site_of(agent) == addresses.site_of(local_node().address) for agent in agents):
-        overrides = {name: os.environ.get(name, value) for name, value in defaults.items()} | variables
-        inherited: Environment | Additions = environment.current(preload, overrides)._replace(command=tuple(command))
+        own = environment.current(preload, variables, defaults)
+        inherited: Environment | Additions = own._replace(command=tuple(command))
     else:
         inherited = environment.additions(preload, variables, defaults)
     procs = host.start_printed(agents, extent, inherited, name)

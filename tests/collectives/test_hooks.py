@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -40,3 +41,14 @@ def test_every_operation_of_a_group_is_tracked():
     operations = {name for name, member in vars(dist.ProcessGroup).items() if "c10d::Work" in (member.__doc__ or "")}
     assert len(operations) > 15
     assert operations - {"_end_coalescing"} <= vars(group.GlooGroup).keys()
+
+
+@pytest.mark.parametrize("name", ["init_process_group", "destroy_process_group"])
+def test_replacing_a_function_reaches_every_module_of_torch_that_holds_it(name):
+    original, stand_in = getattr(distributed_c10d, name), lambda: None
+    c10d_hooks.replace_function(name, stand_in)
+    try:
+        modules = [each for key, each in sys.modules.copy().items() if key.startswith("torch.distributed")]
+        assert {vars(each)[name] for each in modules if name in vars(each)} == {stand_in}
+    finally:
+        c10d_hooks.replace_function(name, original)

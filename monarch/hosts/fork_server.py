@@ -5,8 +5,6 @@ agent as `(kind, proc, detail)`. The agent ends it by force, so if the connectio
 and the server clears up in its place.
 """
 
-import gc
-import importlib
 import os
 import shutil
 import signal
@@ -14,20 +12,14 @@ import sys
 from multiprocessing.connection import Connection, wait
 from typing import NoReturn
 
-from monarch.hosts import family, finalize, interpreter, proc
+from monarch.hosts import family, interpreter, preloading, proc
 from monarch.hosts.protocol import EXITED, STARTED, pipe_path
 
 
 def main(descriptor: int, folder: str, preload: list[str]) -> NoReturn:
     family.adopt_orphans()
-    # A collection would touch, and so unshare, every page that holds the imported objects.
-    gc.disable()
     proc.prepare_streams()
-    for module in (*preload, proc.DEBUGGER_HOOK):
-        importlib.import_module(module)
-    finalize.disown_finalizers()
-    sys.path_importer_cache.clear()  # Its listings of folders would go stale, and refreshing them unshares 2 MB.
-    gc.freeze()
+    preloading.preload([*preload, proc.DEBUGGER_HOOK])
     server = _Server(Connection(descriptor))
     try:
         address = server.serve()

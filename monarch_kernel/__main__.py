@@ -7,8 +7,12 @@ import sys
 if sys.path and sys.path[0] in ("", os.getcwd()):
     del sys.path[0]
 
-from ipykernel.kernelapp import IPKernelApp
+from monarch_kernel import head_start
 
-from monarch_kernel.kernel import MonarchKernel
+head_start.for_kernel()
+
+from ipykernel.kernelapp import IPKernelApp  # noqa: E402
+
+from monarch_kernel.kernel import MonarchKernel  # noqa: E402
 
 IPKernelApp.launch_instance(kernel_class=MonarchKernel)

@@ -33,6 +33,10 @@ def repl(size: int | None, attach: str | None) -> None:
     """Open an IPython prompt with the magics loaded."""
     if size is not None and attach is not None:
         raise click.UsageError("-n starts a mesh and --attach joins one. Give only one of them.")
+    if attach is None:
+        from monarch_kernel import head_start
+
+        head_start.for_repl(size)
     from monarch_kernel import repl
 
     repl.run(size, attach)

@@ -17,11 +17,11 @@ from monarch.launchers.launcher import Launched, Needs
 from monarch.logs.terminal import write
 from monarch.runtime.messages import Environment
 from monarch.runtime.shape import Extent
+from monarch_kernel.defaults import PRELOAD
 from monarch_kernel.errors import MonarchError
 from monarch_kernel.protocol import Cluster, MeshSpec, Origin
 from monarch_kernel.tables import describe_sizes
 
-_PRELOAD = ("monarch_kernel.inspection", "monarch_kernel.coordinator")
 _LETTING_GO_SECONDS = 15.0
 
 
@@ -78,7 +78,7 @@ def origin_for(spec: MeshSpec, hosts: Sequence[int] = ()) -> Iterator[Origin]:
 
 def local_environment(spec: MeshSpec) -> Environment:
     """The kernel's environment as it is now, with the mesh's own variables if its ranks are here."""
-    return environment.current(_PRELOAD, local_variables(spec.threads) | ({} if spec.cluster else spec.variables))
+    return environment.current(PRELOAD, local_variables(spec.threads) | ({} if spec.cluster else spec.variables))
 
 
 def describe_request(cluster: Cluster | None) -> str:
@@ -98,9 +98,7 @@ def _divide(sizes: dict[str, int]) -> tuple[dict[str, int], dict[str, int]]:
 
 
 def _origin(spec: MeshSpec, hosts: tuple[int, ...], launched: Launched | None) -> Origin:
-    return Origin(
-        environment.additions(_PRELOAD, spec.variables, default_variables(spec.threads or 1)), hosts, launched
-    )
+    return Origin(environment.additions(PRELOAD, spec.variables, default_variables(spec.threads or 1)), hosts, launched)
 
 
 @contextlib.contextmanager

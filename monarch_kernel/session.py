@@ -6,7 +6,6 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from monarch.hosts import limits
 from monarch.hosts.client import host_client
 from monarch.hosts.proc_mesh import ProcMesh, checked_extent
 from monarch.logs import catalog
@@ -15,7 +14,7 @@ from monarch.runtime import actor_mesh, addresses
 from monarch.runtime.liveness import ProcessId
 from monarch.runtime.messages import VERSION
 from monarch.runtime.shape import ONE_PLACE
-from monarch_kernel import placement, registry
+from monarch_kernel import defaults, placement, registry
 from monarch_kernel.coordinator import Coordinator
 from monarch_kernel.errors import MonarchError
 from monarch_kernel.link import Link
@@ -189,13 +188,12 @@ def _specify(
         raise MonarchError(f"There is no backend {backend!r}. Choose one of: {', '.join(BACKENDS)}.")
     environment = {**os.environ, **variables}
     if size is None:
-        size = limits.gpu_count(environment.get("CUDA_VISIBLE_DEVICES")) or 2
+        size = defaults.size(environment)
     try:
         extent = checked_extent(size if isinstance(size, Mapping) else {"gpus": size}, is_here)
     except ValueError as error:
         raise MonarchError(str(error)) from None
-    threads = None if "OMP_NUM_THREADS" in environment else max(1, limits.cpu_count() // extent.nelements)
-    return MeshSpec(name, extent, backend, variables, threads)
+    return MeshSpec(name, extent, backend, variables, defaults.threads(extent.nelements, environment))
 
 
 def _left_behind(name: str | None) -> Record | None:

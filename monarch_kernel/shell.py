@@ -54,8 +54,8 @@ class RankShell(InteractiveShell):
     """What ended the last cell. It keeps that cell's frames alive."""
     value: Any = None
     display: Bundle | None = None
-    before_code: Callable[[], None]
-    after_code: Callable[[], None]
+    before_code: Callable[[], None] = staticmethod(lambda: None)
+    after_code: Callable[[], None] = staticmethod(lambda: None)
     display_pub: Publisher
     installs: Installs
 
@@ -92,6 +92,11 @@ class RankShell(InteractiveShell):
         self.last_execution_result = None
         if isinstance(self.error, SystemExit) and not self.error.code and self._ended_in_last_statement(self.error):
             self.error = None  # As in a script's `sys.exit(main())`.
+
+    def rehearse(self) -> None:
+        """Have IPython import, compile and build what it leaves until the first cell."""
+        _run_without_loop(self.run_cell_async("pass", transformed_cell=self.transform_cell("pass")))
+        self.last_execution_result = None
 
     def take_result(self, result: object) -> None:
         if self._keeps_value:

@@ -33,6 +33,7 @@ def test_imports_point_down():
     [
         ("monarch.actor", {"torch", "IPython"}),
         ("monarch_kernel.session", {"torch", "IPython"}),
+        ("monarch_kernel.head_start", {"zmq", "asyncio"}),
         ("monarch_kernel.cli", {"zmq", "psutil"}),
         ("monarch_kernel.tables, monarch_kernel.logs", {"zmq", "asyncio"}),
         ("monarch_magics", {"torch"}),

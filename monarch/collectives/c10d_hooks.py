@@ -58,6 +58,11 @@ def make_default_timeouts_patient() -> None:
     c10d._get_default_timeout = lambda backend: PATIENCE
 
 
+def clear_compiler_caches() -> None:
+    """`init_process_group` does, and so would write to a megabyte of shared pages in each rank."""
+    torch._dynamo.trace_rules.clear_lru_cache()
+
+
 def groups_named() -> int:
     """Groups are named by counting, so ranks must agree on this."""
     return int(c10d._world.group_count)

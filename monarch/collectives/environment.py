@@ -1,26 +1,9 @@
 """The environment that torchrun gives its workers. This module does not import torch."""
 
 import os
-import sys
-from typing import NamedTuple
 
-from monarch.hosts import interfaces
-from monarch.runtime import addresses
-from monarch.runtime.node import local_node
+from monarch.hosts.interfaces import LOOPBACK_INTERFACE
 from monarch.runtime.shape import Point
-
-
-class Network(NamedTuple):
-    address: str
-    interface: str
-
-
-def network() -> Network:
-    """Where this process serves a torch store and listens for gloo, so that the other ranks can reach it."""
-    if addresses.is_remote(local_node().address):
-        address = interfaces.address_for_gloo()
-        return Network(address, interfaces.interface_of(address))
-    return Network(interfaces.LOOPBACK, "lo" if sys.platform == "linux" else "lo0")
 
 
 def default_variables(threads: int) -> dict[str, str]:
@@ -36,7 +19,7 @@ def default_variables(threads: int) -> dict[str, str]:
 def local_variables(threads: int | None) -> dict[str, str]:
     """For every rank of a mesh on this machine. `threads` is None if the user has chosen."""
     unset = {name: value for name, value in default_variables(threads or 1).items() if name not in os.environ}
-    return unset | dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], network().interface)
+    return unset | dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], LOOPBACK_INTERFACE)
 
 
 def rank_variables(point: Point, address: str, port: int, has_store: bool = True) -> dict[str, str]:

@@ -6,7 +6,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from monarch.collectives.c10d_hooks import PATIENCE
-from monarch.collectives.environment import network
+from monarch.collectives.network import network
 from monarch.runtime.actor import Actor, endpoint
 
 _TIMEOUT = timedelta(minutes=5)

@@ -62,8 +62,18 @@ class _Proc:
     kill_at: float | None = None
 
 
-def main(address: str, client: str, client_process: tuple[int, float]) -> None:
-    Agent(address, client, ProcessId(*client_process)).serve()
+def main(
+    address: str, client: str, client_process: tuple[int, float], expected: list[Any] | None = None, seconds: float = 0
+) -> None:
+    """The arguments have been through JSON."""
+    agent = Agent(address, client, ProcessId(*client_process))
+    if expected:
+        agent.warm_up(Environment(*_as_tuples(expected)), seconds)
+    agent.serve()
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
 
 
 class Agent:
@@ -94,12 +104,16 @@ class Agent:
             Keep: self._keep,
             messages.Listen: self._listen,
             messages.OutputTaken: lambda taken: self._capture.taken(*taken),
+            messages.Claim: self._claim,
             messages.Leave: lambda _: self._client_gone(),
             messages.Measure: functools.partial(self._observe, observe.measure),
             messages.DumpStacks: functools.partial(self._observe, observe.dump_stacks),
             messages.Stored: self._capture.writers.take,
             Ended: lambda ended: self._forget(ended.proc, ended.reason),
         }
+
+    def warm_up(self, expected: Environment, seconds: float) -> None:
+        self._server_for(expected).unwanted_at = time.monotonic() + seconds
 
     def serve(self) -> None:
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_ending_reason", "its host agent got SIGTERM"))
@@ -179,6 +193,9 @@ class Agent:
     def _drain(self, request: Drain) -> None:
         self._capture.drain(request.procs, request.ends_cell)
         self._reply(request)
+
+    def _claim(self, claim: messages.Claim) -> None:
+        self._client = self._client or claim.client
 
     def _keep(self, request: Keep) -> None:
         if proc := self._procs.get(request.proc):
@@ -294,7 +311,7 @@ class Agent:
         if addresses.is_remote(self._address):
             self._ending_reason = "its host was let go"
             self._check(time.monotonic())
-        else:
+        elif self._client:
             self._forget(self._client, "has gone")
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(self._client)
@@ -306,6 +323,8 @@ class Agent:
         for address in list(self._watchers) if self._home else ():
             if not addresses.may_be_alive(address, self._address):
                 self._forget(address, "has gone")
+        for server in [each for each in self._servers.values() if each.unwanted_at and now >= each.unwanted_at]:
+            self._end_server(server)
         if self._ending_reason and self._home:
             self._home.let_all_go(self._ending_reason)
         for address, proc in list(self._procs.items()):

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from monarch.hosts import interpreter
+from monarch.hosts import agent_launch
 from monarch.logs import catalog
 from monarch.logs.listen import Listeners
 from monarch.logs.printer import Printer
@@ -195,12 +195,9 @@ class HostClient:
             # The last one may have been killed with no fork server to clear up after it. A traceback is left to read.
             if self._agent and not os.path.getsize(f"{self._agent}-log"):
                 shutil.rmtree(os.path.dirname(self._agent))
-        address = addresses.new_agent()
-        arguments = (address, self._node.address, ProcessId.of(os.getpid()))
-        self.agent_process = interpreter.start_detached(
-            "monarch.hosts.agent", *arguments, log=f"{address}-log", directory="/"
-        )
+        address, self.agent_process = agent_launch.launch(self._node.address)
         self._node.watch_process(address, self.agent_process)
+        self._node.send(address, messages.Claim(self._node.address))
         return address
 
     def _close(self) -> None:

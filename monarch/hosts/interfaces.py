@@ -4,10 +4,12 @@ import contextlib
 import ipaddress
 import os
 import socket
+import sys
 
 import psutil
 
 LOOPBACK = "127.0.0.1"
+LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
 
 
 def all_addresses() -> dict[str, str]:

@@ -4,8 +4,7 @@ import itertools
 import os
 from pathlib import Path
 
-from monarch.runtime.room import cgroup_setting, free_memory
-from monarch.runtime.transport import allow_many_descriptors
+from monarch.runtime.room import allow_many_descriptors, cgroup_setting, free_memory
 
 MOST_PROCS = 512
 MOST_HOSTS = 4096

@@ -13,6 +13,8 @@ from monarch.runtime.messages import Environment
 class ForkServer:
     def __init__(self, environment: Environment, folder: str) -> None:
         self.environment = environment
+        self.unwanted_at: float | None = None
+        """For one that was started on a guess, until it is used."""
         self._last_words = b""
         ours, theirs = socket.socketpair()
         arguments = (theirs.fileno(), folder, environment.preload)
@@ -34,6 +36,7 @@ class ForkServer:
         self.pid = self._process.pid
 
     def start(self, procs: tuple[str, ...]) -> None:
+        self.unwanted_at = None
         with contextlib.suppress(ConnectionError):  # The agent learns of its death by reading.
             self.connection.send(procs)
 

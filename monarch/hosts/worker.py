@@ -23,7 +23,7 @@ from monarch.runtime import future as futures
 from monarch.runtime.addresses import runtime_root
 from monarch.runtime.future import Future
 from monarch.runtime.messages import VERSION
-from monarch.runtime.transport import allow_many_descriptors
+from monarch.runtime.room import allow_many_descriptors
 
 _MORE = int(zmq.RCVMORE)
 _UNKNOWN = b"whose worker was restarted"

@@ -12,7 +12,6 @@ So a plain path always means the user's machine, and an address means the same w
 """
 
 import os
-import secrets
 import stat
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -38,7 +37,7 @@ def runtime_root() -> Path:
 
 def token() -> str:
     """A unique name. It does not use `random`, which user code may have seeded."""
-    return secrets.token_hex(4)
+    return os.urandom(4).hex()
 
 
 def new_client() -> str:

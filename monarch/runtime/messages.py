@@ -114,6 +114,12 @@ class Shutdown(NamedTuple):
     reason: str = "its owner has ended"
 
 
+class Claim(NamedTuple):
+    """Tells an agent the address of its client, which had none when it launched the agent."""
+
+    client: str
+
+
 class Leave(NamedTuple):
     """Tells an agent that its client is done with it."""
 
@@ -371,6 +377,7 @@ Message = (
     | Attach
     | Peer
     | LetGo
+    | Claim
 )
 
 KINDS = Message.__args__

@@ -1,5 +1,6 @@
-"""How much memory is left, so that a message can be refused before the system ends a process for it."""
+"""How much memory and how many descriptors are left, so that work can be refused before the system ends it."""
 
+import resource
 from pathlib import Path
 
 import psutil
@@ -26,3 +27,12 @@ def cgroup_setting(name: str) -> list[int] | None:
     setting = Path("/sys/fs/cgroup", name)
     words = setting.read_text().split() if setting.exists() else []
     return [int(word) for word in words] if words and words[0] != "max" else None
+
+
+def allow_many_descriptors() -> int:
+    """Raise the soft limit on open files, which is often 1,024: a route takes two. Returns the limit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    return max(soft, wanted)

@@ -8,7 +8,6 @@ process of another host is the one to the gateway.
 import collections
 import contextlib
 import os
-import resource
 import sys
 import threading
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ import zmq
 
 from monarch.runtime import addresses
 from monarch.runtime.messages import Message, Several, decode, encode, relayed
+from monarch.runtime.room import allow_many_descriptors
 
 # zmq.Socket wraps these in Python for options that we do not use, at a microsecond a message.
 _send = zmq.backend.Socket.send
@@ -131,12 +131,3 @@ def _starting_patient_threads() -> Iterator[None]:
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
                 restore.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
         yield
-
-
-def allow_many_descriptors() -> int:
-    """Raise the soft limit on open files, which is often 1,024: a route takes two. Returns the limit."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
-    if 0 <= soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-    return max(soft, wanted)

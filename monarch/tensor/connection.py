@@ -9,9 +9,9 @@ import torch.distributed as dist
 from monarch.collectives import c10d_hooks, store
 from monarch.collectives.activity import Activity
 from monarch.collectives.c10d_hooks import PATIENCE, GroupSpec
-from monarch.collectives.environment import network
 from monarch.collectives.group import CONNECT_TIMEOUT, GlooGroup, Group
 from monarch.collectives.ledger import Ledger
+from monarch.collectives.network import network
 from monarch.collectives.work import is_caused_by_others
 from monarch.runtime import future as futures
 

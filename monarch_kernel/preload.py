@@ -2,8 +2,9 @@
 
 import monarch_kernel.coordinator
 import monarch_kernel.inspection  # noqa: F401
-from monarch.collectives import c10d_hooks
+from monarch.collectives import c10d_hooks, reverse_dns
 from monarch_kernel.shell import shell
 
 c10d_hooks.clear_compiler_caches()
+reverse_dns.give_up()
 shell.rehearse()

@@ -34,9 +34,9 @@ class Stores(Actor):
         return self._for_children[number].port
 
 
-def serve() -> dist.TCPStore:
+def serve(address: str | None = None) -> dist.TCPStore:
     """Left to itself a TCPStore listens on every interface, so it is given a socket."""
-    address = network().address
+    address = address or network().address
     listener = socket.create_server(
         (address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET, backlog=1024
     )

@@ -17,8 +17,10 @@ _SPACES = ["--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
 
 
 def missing():
-    if absent := [program for program in ("unshare", "nsenter", "setpriv", "prlimit") if not shutil.which(program)]:
-        return f"needs {', '.join(absent)} (Debian: util-linux)"
+    if absent := [
+        program for program in ("unshare", "nsenter", "setpriv", "prlimit", "ip") if not shutil.which(program)
+    ]:
+        return f"needs {', '.join(absent)} (Debian: util-linux and iproute2)"
     if os.getuid() or subprocess.run(["unshare", *_SPACES, "true"], capture_output=True).returncode:
         return "needs root, with the right to create namespaces"
     return None

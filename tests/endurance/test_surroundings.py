@@ -80,3 +80,25 @@ def test_a_full_disk_costs_only_lines_of_the_log(machine):
     result = run(user, sys.executable, "-c", textwrap.dedent(script))
     assert result.returncode == 0, result.stderr
     assert "[0-1] shown" in result.stdout
+
+
+def test_a_mesh_asks_no_name_server(tmp_path):
+    (tmp_path / "resolv.conf").write_text("nameserver 127.0.0.1\noptions timeout:1 attempts:1\n")
+    (tmp_path / "hosts").write_text("127.0.0.1 localhost\n")
+    script = """
+        import contextlib, select, socket, monarch_kernel
+
+        silent = socket.socket(type=socket.SOCK_DGRAM)
+        silent.bind(("127.0.0.1", 53))
+        mesh = monarch_kernel.start(2)
+        with contextlib.suppress(monarch_kernel.RemoteError):
+            mesh.run("1 / rank; dist.barrier()")
+        mesh.run("dist.barrier()")
+        print(select.select([silent], [], [], 0)[0] == [])
+        mesh.run("import socket; print(socket.getfqdn('192.0.2.1'))", ranks=0)
+        print(select.select([silent], [], [], 0)[0] == [])
+    """
+    prepare = 'ip link set lo up; for name in resolv.conf hosts; do mount --bind $name /etc/$name; done; exec "$@"'
+    isolated = ["env", f"--chdir={tmp_path}", "unshare", "--mount", "--net", "sh", "-ec", prepare, "sh"]
+    result = run(isolated, sys.executable, "-c", textwrap.dedent(script))
+    assert (result.stdout, result.stderr) == ("True\n[0] 192.0.2.1\nFalse\n", "")

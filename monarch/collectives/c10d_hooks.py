@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.distributed import device_mesh
 from torch.distributed import distributed_c10d as c10d
 
+from monarch.collectives import gloo_loops
 from monarch.runtime.future import in_thread
 
 # torch ignores a second backend of the same type, but accepts any byte as a type. 0 to 6 have names.
@@ -115,6 +116,34 @@ def creating_groups_as(subclass: type[dist.ProcessGroup]) -> Iterator[None]:
         dist.set_debug_level(level)
 
 
+@contextlib.contextmanager
+def creating_gloo_drowsy() -> Iterator[None]:
+    """Only for a group that is never destroyed, which would wait for its loop to wake once for each member."""
+    plain: Any = dist.ProcessGroupGloo
+
+    class Creating(type):
+        def __call__(cls, store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+            # A group of one lends its devices. The real group's workers must not be drowsy: they wait for the GIL.
+            with gloo_loops.starting_drowsy():
+                lender = plain(dist.HashStore(), 0, 1)
+            return plain(store, rank, size, _gloo_options_like(lender, timeout))
+
+        def __instancecheck__(cls, instance: object) -> bool:
+            return isinstance(instance, plain)
+
+    vars(c10d)["ProcessGroupGloo"] = Creating("ProcessGroupGloo", (), {})
+    try:
+        yield
+    finally:
+        vars(c10d)["ProcessGroupGloo"] = plain
+
+
+def _gloo_options_like(backend: Any, timeout: timedelta) -> Any:
+    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+    options._devices, options._threads, options._timeout = backend.options._devices, backend.options._threads, timeout
+    return options
+
+
 def complete_registration(group: dist.ProcessGroup, spec: GroupSpec, store: dist.Store) -> None:
     """What `init_process_group` and `new_group` do after creating a group."""
     c10d._world.pg_map[group] = (c10d._world.pg_map[group][0], store)
@@ -144,11 +173,8 @@ def connect_like(
                 options.is_high_priority_stream = _unwrapped(old[device]).options.is_high_priority_stream
                 options._timeout = spec.timeout
             else:
-                options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
                 # Old backends are never freed. Sharing their device saves a thread and all descriptors.
-                options._devices = _unwrapped(old[device]).options._devices
-                options._threads = _unwrapped(old[device]).options._threads
-                options._timeout = limit
+                options = _gloo_options_like(_unwrapped(old[device]), limit)
             options.global_ranks_in_group, options.group_name = list(spec.members), spec.name
             make: Any = dist.ProcessGroupNCCL if library == "nccl" else dist.ProcessGroupGloo
             made[library] = make(keys, spec.members.index(rank), len(spec.members), options)
@@ -264,16 +290,20 @@ def swap_backends(group: dist.ProcessGroup, backends: dict[str, Any], swaps: int
 
 def close_backends(backends: list[Any]) -> None:
     """End the operations that are in flight, as far as the libraries can. Later ones raise."""
-    # All at once: aborting a communicator waits for the GPU, on which another's operation may be stuck.
+    # All at once: one abort may wait for the GPU, on which another's operation is stuck.
     for aborted in [in_thread(each.abort, "monarch-abort") for each in map(_unwrapped, backends) if _is_nccl(each)]:
         aborted.get()
-    for backend in map(_unwrapped, backends):
-        if isinstance(backend, dist.ProcessGroupGloo):
-            # gloo's abort() does nothing, but a timeout closes the group's connections.
-            for peer in set(range(backend.size())) - {backend.rank()}:
-                with contextlib.suppress(RuntimeError):
-                    receive = backend.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)  # type: ignore[attr-defined]
-                    receive.wait(timedelta(milliseconds=1))
+    if gloo := [each for each in map(_unwrapped, backends) if isinstance(each, dist.ProcessGroupGloo)]:
+        with gloo_loops.kept_awake():
+            for backend in gloo:
+                _close_gloo(backend)
+
+
+def _close_gloo(backend: Any) -> None:
+    """Its abort() does nothing, but a timeout closes the group's connections."""
+    for peer in set(range(backend.size())) - {backend.rank()}:
+        with contextlib.suppress(RuntimeError):
+            backend.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
 def source_of(work: dist.Work) -> int:

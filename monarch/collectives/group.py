@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from monarch.collectives import c10d_hooks
+from monarch.collectives import c10d_hooks, gloo_loops
 from monarch.collectives.activity import Activity
 from monarch.collectives.board import Board, CollectiveMismatch
 from monarch.collectives.c10d_hooks import GroupSpec
@@ -155,7 +155,8 @@ class Group:
 
         def run() -> None:
             try:
-                inner.monitored_barrier(*args, **kwargs)
+                with gloo_loops.awake_at(args[0] if args else kwargs.get("timeout")):
+                    inner.monitored_barrier(*args, **kwargs)
             finally:
                 with self._lock:
                     if inner is self._inner:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from monarch.collectives import c10d_hooks
+from monarch.collectives import c10d_hooks, gloo_loops
 from monarch.collectives.ledger import Op
 from monarch.runtime.queues import get_within
 
@@ -139,7 +139,7 @@ class Work(dist.Work):
         future = None if timeout or self._helper else self._inner_future()
         if future is None:
             # A send or receive can be waited for only once.
-            self._helper = self._helper or self._waits.in_helper(lambda: self._inner.wait(timeout))
+            self._helper = self._helper or self._waits.in_helper(lambda: self._wait_in_gloo(timeout))
             self._waits.finish_helper(self.op, self._helper)
         else:
             if not future.done():
@@ -195,6 +195,10 @@ class Work(dist.Work):
         return c10d_hooks.source_of(self._inner)
 
     source_rank = _source_rank
+
+    def _wait_in_gloo(self, timeout: timedelta) -> None:
+        with gloo_loops.awake_at(timeout):
+            self._inner.wait(timeout)
 
     def _inner_future(self) -> "torch.futures.Future[Any] | None":
         if self.op.name not in self._lack_futures:

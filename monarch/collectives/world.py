@@ -55,7 +55,7 @@ class World:
 
     @property
     def store(self) -> dist.Store:
-        """Connected on first use. torch asks DNS about each connection, and one lost query of hundreds costs 5 s."""
+        """Connected on first use, since a mesh with no process group may never need it."""
         if self._store is None:
             self._store = self._connect_to_store()
         return self._store
@@ -218,7 +218,8 @@ class World:
     def _connect(self, spec: GroupSpec, attempt: int, parent: dist.Store, options: dict[str, Any]) -> Any:
         is_gloo = set(c10d_hooks.devices_of(spec.backend).values()) == {"gloo"}
         place, kind = self._meeting_place(spec, attempt), GlooGroup if is_gloo else dist.ProcessGroup
-        with self._board(place, spec) as board, c10d_hooks.creating_groups_as(kind):
+        loops = c10d_hooks.creating_gloo_drowsy() if spec.is_default else contextlib.nullcontext()
+        with self._board(place, spec) as board, c10d_hooks.creating_groups_as(kind), loops:
             handle, _ = self._torch_create(
                 len(spec.members),
                 spec.members.index(self.rank),

@@ -22,8 +22,8 @@ sys.path.append(str(Path(__file__).parent))
 from timing import median_of
 
 RANKS = 2
-SAMPLES = 3
-SAMPLING_SECONDS = 0.5  # slow work gets fewer samples, which keeps the whole run short
+SAMPLES = 5
+SAMPLING_SECONDS = 8  # slow work gets fewer samples, which keeps the whole run short
 LARGE_BYTES = 132 << 20
 HUGE_BYTES = 16 * LARGE_BYTES
 HUGE_COPIES = 5  # the original, shared memory, two on the ranks, and one to spare

@@ -43,8 +43,8 @@ NOTES = [
         "A checksum of each copy or part must equal the original's."
     ),
     (
-        "There is one round. A figure is the median of up to 3 samples, but the largest tensor has one, "
-        "after a warm-up. Each starts with no shared memory to reuse, as a first push does."
+        "There is one round. A figure is the median of up to 5 samples, which for the largest tensor follow "
+        "a warm-up. Each starts with no shared memory to reuse, as a first push does."
     ),
     (
         "ipyparallel uses `push`, `pull` and `scatter` on a blocking view. It is not given the largest tensor, "

@@ -13,8 +13,9 @@ from monarch_kernel.crew import Crew
 from monarch_kernel.protocol import Cell, Ending, Failure, Outcome, Probe, Problem, Progress, Report
 from monarch_kernel.screen import group_equal
 
-# A cell that is over within this time is never probed, and wakes the coordinator only once.
+# A cell that is over within the longer of these times is never probed, and wakes the coordinator only once.
 _QUICK_SECONDS = 0.03
+_QUICK_SECONDS_A_RANK = 0.001
 _SLOWEST_PROBE_SECONDS = 0.5
 _CYCLE_SECONDS = 0.4
 _SHOW_ERROR_AFTER = 0.3
@@ -110,10 +111,11 @@ class Job:
             crew.last_output.pop(rank, None)
         self._replies = dict(zip(self.ranks, crew.on(self.ranks).execute.call_each(self.cell), strict=True))
         countdown = list(self.ranks)
+        quick = min(_SLOWEST_PROBE_SECONDS, max(_QUICK_SECONDS, _QUICK_SECONDS_A_RANK * len(self.ranks)))
 
         def on_reply() -> None:
             countdown.pop()
-            if not countdown or time.monotonic() > self._began_at + _QUICK_SECONDS:
+            if not countdown or time.monotonic() > self._began_at + quick:
                 call_in_loop(loop, self.wake)
 
         for reply in self._replies.values():
@@ -121,7 +123,7 @@ class Job:
         if is_stopped:
             self.stop()
         while True:
-            pause = min(_SLOWEST_PROBE_SECONDS, max(_QUICK_SECONDS, (time.monotonic() - self._changed_at) / 2))
+            pause = min(_SLOWEST_PROBE_SECONDS, max(quick, (time.monotonic() - self._changed_at) / 2))
             if self._timeout is not None and not self._stopped_at:
                 pause = min(pause, max(_QUICK_SECONDS, self._began_at + self._timeout - time.monotonic()))
             timer = loop.call_later(pause, self._changed.set)

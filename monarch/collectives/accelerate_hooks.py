@@ -4,6 +4,7 @@ Nothing here imports it. `tests/libraries/test_hugging_face.py` pins each attrib
 """
 
 import functools
+import os
 import sys
 from collections.abc import Callable, Hashable, Mapping
 from types import ModuleType
@@ -16,18 +17,24 @@ from monarch.runtime.imports import when_imported
 
 
 def distribute_on_cpu(has_group: Callable[[], bool]) -> None:
-    """Without a GPU or `cpu=True`, Accelerate ignores the group: each rank would train alone, as the main process."""
+    """Unless each rank has a GPU. With none, Accelerate would have each train alone, and with too few it would fail."""
 
     def prepare(module: ModuleType) -> None:
-        construct, has_accelerator = module.PartialState.__init__, functools.cache(torch.accelerator.is_available)
+        construct, has_gpus = module.PartialState.__init__, functools.cache(_has_gpu_for_each_rank)
 
         @functools.wraps(construct)
         def joining(state: Any, cpu: bool = False, **options: Any) -> None:
-            construct(state, cpu or (not has_accelerator() and has_group()), **options)
+            construct(state, cpu or (not has_gpus() and has_group()), **options)
 
         module.PartialState.__init__ = joining
 
     when_imported("accelerate.state", prepare)
+
+
+def _has_gpu_for_each_rank() -> bool:
+    may_share = os.environ.get("ACCELERATE_BYPASS_DEVICE_MAP", "").lower() == "true"
+    needed = 1 if may_share else int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    return torch.accelerator.is_available() and torch.accelerator.device_count() >= needed
 
 
 def stamp_loaders() -> None:

@@ -237,3 +237,10 @@ def test_trainer_and_accelerate_go_on_after_a_failure_on_a_gpu(start, tmp_path):
     mesh.run(f"trainer = new_trainer({str(tmp_path)!r}, fp16=True)")
     fail_at(mesh, "trainer.train()", "before scheduler", 1, rank=0)
     assert mesh.run("trainer.train().global_step, trainer.model.device.type", ranks=0, out=True) == (4, "cuda")
+
+
+@pytest.mark.gpu
+def test_accelerate_stays_on_the_cpu_with_more_ranks_than_gpus(start):
+    mesh = start(size := torch.cuda.device_count() + 1, name="few")
+    mesh.run("import accelerate; accelerator = accelerate.Accelerator(); accelerator.prepare(torch.nn.Linear(2, 2))")
+    assert set(mesh.run("accelerator.device.type, accelerator.num_processes", out=True).values()) == {("cpu", size)}

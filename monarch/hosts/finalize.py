@@ -2,7 +2,7 @@
 
 With torch loaded, that teardown takes a third of a second in each proc. This does what programs can observe:
 it joins threads, runs `atexit`, drops the globals of `__main__` and closes files. It also works from another
-thread, when the main one is stuck. CPython's private hooks for this are used nowhere else.
+thread, when the main one is stuck. CPython's private hooks are used nowhere else.
 """
 
 import atexit

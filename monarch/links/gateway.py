@@ -1,7 +1,6 @@
 """One host's end of its links. It carries its processes' messages to other hosts, and delivers theirs."""
 
 import functools
-import pickle
 import time
 from collections.abc import Callable, Generator
 
@@ -147,7 +146,7 @@ class Gateway:
             for at, address in enumerate(receivers):
                 if self._can_reach(address):
                     own = (fields[0], *places[at], *fields[3:]) if places else fields
-                    frames.setdefault(address, []).append(pickle.dumps((tag, own), 5))
+                    frames.setdefault(address, []).append(messages.frame_of(tag, own))
                 else:
                     self._segments.release(address)
         for address, several in frames.items():

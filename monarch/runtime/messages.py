@@ -384,9 +384,13 @@ KINDS = Message.__args__
 TAGS = {kind: tag for tag, kind in enumerate(KINDS)}
 
 
+def frame_of(tag: int, fields: tuple[Any, ...]) -> bytes:
+    """Plain tuples pickle several times faster than named ones, and the busiest senders make no named one."""
+    return pickle.dumps((tag, fields), 5)
+
+
 def encode(message: Message) -> bytes:
-    # Plain tuples pickle several times faster than named ones.
-    return pickle.dumps((TAGS[type(message)], tuple(message)), 5)
+    return frame_of(TAGS[type(message)], tuple(message))
 
 
 def decode(frame: bytes) -> Message:

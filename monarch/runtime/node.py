@@ -8,7 +8,6 @@ import atexit
 import itertools
 import logging
 import os
-import pickle
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -29,6 +28,7 @@ from monarch.runtime.messages import (
     Spawn,
     Watch,
     Wire,
+    frame_of,
 )
 from monarch.runtime.serialize import Payload
 from monarch.runtime.transport import Transport
@@ -121,7 +121,7 @@ class Node:
                 if not (is_routed or address in self._watched or self._may_connect(address)):
                     continue
                 if is_routed or not transport.gateway_for(address):
-                    transport.send_frame(address, pickle.dumps((tag, (mesh_id, rank, position, *shared)), 5))
+                    transport.send_frame(address, frame_of(tag, (mesh_id, rank, position, *shared)))
                 else:
                     there, places = by_host.setdefault(address.rpartition("/")[0], ([], []))
                     there.append(address)
@@ -155,7 +155,7 @@ class Node:
 
     def reply(self, address: str, reply_id: int, position: int, status: int, payload: Payload) -> None:
         fields = (reply_id, position, status, self.pack(payload, (address,)))
-        if not self._transport.send_if_routed(address, pickle.dumps((_REPLY, fields), 5)):
+        if not self._transport.send_if_routed(address, frame_of(_REPLY, fields)):
             self.send(address, Reply(*fields))
 
     def watch(self, proc: str) -> None:

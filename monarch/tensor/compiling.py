@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from monarch.runtime.serialize import Payload
 from monarch.tensor import outbox, slots, torch_hooks
-from monarch.tensor.dispatch import rebind
+from monarch.tensor.aliasing import Aliased
 from monarch.tensor.engine import Engine, live_engines, storage_ids
 from monarch.tensor.interpreter import Instruction
 from monarch.tensor.layout import Layout
@@ -232,7 +232,7 @@ class _Compiled:
             return self._function(*args, **kwargs)
         tensors: list[Any] = []
         parts = [active.mesh, active.stream, torch.is_grad_enabled(), torch.get_default_dtype()]
-        parts += [torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")]
+        parts += [torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda"), bool(kwargs)]
         self._describe((args, kwargs) if kwargs else args, parts, tensors, {})
         key, storages = tuple(parts), [tensor._held for tensor in tensors]
         program = self._programs.get(key)
@@ -248,23 +248,26 @@ class _Compiled:
                     torch.autograd.graph.increment_version(changed)
                 return result
         if self._refusals.get(key, 0) > 1:
-            with coalescing():
-                return self._function(*args, **kwargs)
+            return self._run_uncompiled(args, kwargs)
         return self._record(key, program, tensors, args, kwargs)
+
+    def _run_uncompiled(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        with coalescing():
+            return self._function(*args, **kwargs)
 
     def _record(
         self, key: tuple[Any, ...], earlier: _Program | None, tensors: list[Any], args: Any, kwargs: dict[str, Any]
     ) -> Any:
-        aliases = {id(tensor): _alias(tensor) for tensor in tensors}
-        args, kwargs = torch_hooks.tree_map(lambda leaf: aliases.get(id(leaf), leaf), (args, kwargs))
-        recording, storages = Recording(list(aliases.values())), [tensor._held for tensor in tensors]
-        with coalescing(), recording.running():
+        aliased = Aliased((args, kwargs), tensors)
+        if aliased.splits_container:
+            return self._run_uncompiled(args, kwargs)
+        args, kwargs = aliased.arguments
+        recording, storages = Recording(list(aliased.aliases.values())), [tensor._held for tensor in tensors]
+        with aliased.passing_changes_on(), coalescing(), recording.running():
             result = self._function(*args, **kwargs)
             ids = self._check_result(recording, result)
-        for tensor in tensors:
-            alias = aliases[id(tensor)]
-            if (alias._held, alias._layout) != (tensor._held, tensor._layout):
-                rebind(tensor, alias._held, alias._layout)
+        if aliased.has_changed_container:
+            recording.refuse("it changes a list or dict that it is given")
         if recording.is_ambiguous:
             return result
         if not recording.refusal and recording.kept(ids):
@@ -318,6 +321,8 @@ class _Compiled:
             elif isinstance(value, tuple | list | dict):
                 key += (type(value), len(value), *(value if isinstance(value, dict) else ()))
                 self._describe(value.values() if isinstance(value, dict) else value, key, tensors, firsts)
+            elif isinstance(value, float | complex):  # 0.0 equals -0.0, and a NaN equals nothing.
+                key += (type(value), repr(value))
             elif type(value).__hash__ is None:
                 raise TypeError(
                     f"An argument of a compiled function must be hashable, unlike a {type(value).__name__}."
@@ -340,12 +345,6 @@ def _settings_of(used: Any) -> Any:
         for group in used.param_groups
         for value in torch_hooks.tree_leaves({**group, "params": len(group["params"])})
     ]
-
-
-def _alias(tensor: Any) -> Any:
-    """Another object for an argument, from which the recording can tell how the function came by a tensor."""
-    with tensor.stream.activate():
-        return tensor.detach()
 
 
 @overload

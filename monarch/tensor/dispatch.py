@@ -25,12 +25,7 @@ aten = torch.ops.aten
 
 BYTES_AN_OPERATION = 64 << 10
 
-# Tensors that these make are the client's own business: they unpickle, or choose the next batch.
-_TORCH = os.path.dirname(torch.__file__)
-_LOCAL_CODE = tuple(
-    os.path.join(_TORCH, name) for name in ("_utils.py", "storage.py", "serialization.py", "utils/data/")
-)
-# So are those that our own code makes, but for these files, which call torch on the user's behalf.
+# Tensors that our own code makes stay local, but for these files, which call torch on the user's behalf.
 _USERS_BEHALF = (os.path.join(os.path.dirname(__file__), "tensor.py"), torch_hooks.__file__)
 
 Special = Callable[[OpOverload, tuple[Any, ...], dict[str, Any]], Any]
@@ -167,7 +162,9 @@ def _inference_as_for(tensor: torch.Tensor) -> contextlib.AbstractContextManager
 
 def _mesh_for_factory(dispatching: FrameType) -> "DeviceMesh | None":
     filename = dispatching.f_back.f_code.co_filename if dispatching.f_back else ""
-    is_local = filename.startswith(_LOCAL_CODE) or (frames.is_runtime(filename) and filename not in _USERS_BEHALF)
+    is_local = filename.startswith(torch_hooks.LOCAL_CODE) or (
+        frames.is_runtime(filename) and filename not in _USERS_BEHALF
+    )
     return None if is_local else active.mesh
 
 

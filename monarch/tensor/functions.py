@@ -16,7 +16,7 @@ from monarch.tensor import slots, torch_hooks
 from monarch.tensor.exchanges import group_of
 from monarch.tensor.failure import require_sound
 from monarch.tensor.interpreter import Action, Interpreter
-from monarch.tensor.layout import Layout
+from monarch.tensor.layout import Layout, with_copied_storage
 from monarch.tensor.peers import Members
 
 _PLAIN = (type(None), bool, int, float, complex, str)
@@ -87,7 +87,7 @@ class Trial(Function):
 
     def run(self, rank: Interpreter, values: list[Any], payload: Payload) -> Sequence[Any]:
         require_sound(values)
-        copies = views(self.inputs, [whole.clone() for whole in values])
+        copies = views(self.inputs, list(map(with_copied_storage, values)))
         states = RandomState().run(rank, [], None)
         try:
             with watching(copies) as writes:

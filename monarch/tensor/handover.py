@@ -25,7 +25,7 @@ from monarch.runtime.serialize import NotYet, Payload
 from monarch.tensor import functions, slots
 from monarch.tensor.failure import Failure, Poisoned, require_sound
 from monarch.tensor.interpreter import Action, Interpreter
-from monarch.tensor.layout import Layout
+from monarch.tensor.layout import Layout, with_copied_storage
 
 _CHECK_SECONDS = 0.2
 _EXITED = "The tensor engine exited before it had computed the arguments."
@@ -65,8 +65,7 @@ class HandOver(Action):
         wholes = {first: values[first] for first in lent}
         for first in counts.keys() - lent:
             if counts[first] > 1:
-                whole = values[first]
-                wholes[first] = whole.new_empty(0).set_(whole.untyped_storage().clone(), 0, whole.shape, whole.stride())
+                wholes[first] = with_copied_storage(values[first])
         return [
             layout.on(wholes[first]).detach() if first in wholes else layout.on(values[first]).clone()
             for layout, first in zip(self.inputs, self.sharing, strict=True)

@@ -63,6 +63,14 @@ class Layout:
         fields = (view.dtype, self.device, *geometry)
         return self if fields == self.fields[:-1] else type(self)(*fields, False)
 
+    def as_view(self) -> "Layout":
+        """For a storage that was made in another layout."""
+        return type(self)(*self.fields[:-1], False)
+
+    def as_bytes(self, count: int) -> "Layout":
+        """Of the first bytes of its storage."""
+        return self.contiguous((count,), torch.uint8, self.device).as_view()
+
     def on(self, whole: torch.Tensor) -> torch.Tensor:
         """The tensor with this layout in the storage of another."""
         if self.is_whole:
@@ -92,6 +100,11 @@ class Layout:
 
     def __repr__(self) -> str:
         return f"a {self.dtype} tensor of shape {self.size}"
+
+
+def with_copied_storage(whole: torch.Tensor) -> torch.Tensor:
+    """A clone would lack what the storage has gained from `resize_` or `out=`."""
+    return whole.new_empty(0).set_(whole.untyped_storage().clone(), 0, whole.shape, whole.stride())
 
 
 def _place(device: torch.device) -> torch.device:

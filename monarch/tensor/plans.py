@@ -58,7 +58,6 @@ class Result(NamedTuple):
 
 
 class Plan:
-    traits: Traits
     code: bytes | None
     """None if the ranks have nothing to do."""
     writes: tuple[int, ...]
@@ -146,7 +145,7 @@ def _make_plan(
         raise NotImplementedError(f"{traits.name} replaces the storage of a distributed tensor, which it cannot.")
 
     plan = Plan()
-    plan.traits, plan.writes, plan.reshaped = traits, writes, []
+    plan.writes, plan.reshaped = writes, []
     for at in writes:
         source = source_of(fakes[at])
         if (layout := tensors[source]._layout.like(fakes[at])) is not layouts[at] or source != at:
@@ -176,7 +175,9 @@ def _make_plan(
     plan.is_knowable = traits.is_elementwise and not traits.is_random and are_scalars and not plan.reshaped
     plan.code = None
     if not (traits.is_view or traits.only_reshapes) and (outputs or writes or result is None):
-        from_default = any(_is_inexact(each) for _, each in outputs) and not any(map(_is_inexact, layouts))
+        has_float = any(type(each) in (float, complex) for each in torch_hooks.tree_leaves((args, kwargs)))
+        is_promoted = has_float or any(_is_inexact(each) for _, each in outputs)
+        from_default = is_promoted and not any(map(_is_inexact, layouts))
         plan.operator = Operator(
             traits.name,
             tuple(layouts),

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from monarch.tensor import functions
+from monarch.runtime import memory
+from monarch.tensor import functions, torch_hooks
 from monarch.tensor.engine import Engine, live_engines, storage_ids
 from monarch.tensor.functions import RandomState, Seed
 from monarch.tensor.operators import to_bytes
@@ -18,6 +19,14 @@ from monarch.tensor.state import active
 
 _saved: Any = WeakIdKeyDictionary()
 """For each state that the client has saved, the ranks' states at that time."""
+
+_MARK = b"monarch!"
+"""In those states, and so in their copies. The client's part alone would take the ranks back to their seed."""
+_ONLY_A_COPY = (
+    "This is a copy of what torch.get_rng_state() returned, and lacks the ranks' states. Pass the tensor itself. For "
+    "a checkpoint, use get_rng_state_remote and set_rng_state_remote of monarch.builtins.random. To set only the "
+    "client's state, call this within `with monarch.no_mesh.activate():`."
+)
 
 
 class _States:
@@ -44,12 +53,15 @@ def install() -> None:
     @functools.wraps(get_rng_state)
     def get_all() -> torch.Tensor:
         state = get_rng_state()
-        if not functions.is_inside.get():
-            _saved[state] = [_States(engine) for engine in live_engines()]
+        if not functions.is_inside.get() and (engines := live_engines()):
+            _saved[state] = [_States(engine) for engine in engines]
+            memory.view_at(state.data_ptr(), state.nbytes)[torch_hooks.UNREAD_IN_RNG_STATE] = _MARK
         return state
 
     @functools.wraps(set_rng_state)
     def set_all(new_state: torch.Tensor) -> None:
+        if active.mesh and new_state not in _saved and _is_marked(new_state):
+            raise RuntimeError(_ONLY_A_COPY)
         set_rng_state(new_state)
         for states in _saved.get(new_state, ()):
             states.restore()
@@ -58,6 +70,10 @@ def install() -> None:
 
     for module in (torch, torch.random):
         vars(module).update(manual_seed=seed_all, get_rng_state=get_all, set_rng_state=set_all)
+
+
+def _is_marked(state: object) -> bool:
+    return type(state) is torch.Tensor and to_bytes(state)[torch_hooks.UNREAD_IN_RNG_STATE] == _MARK
 
 
 def _seed_active_mesh(seed_or_state: int | bytes) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable
+from copy import deepcopy
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import torch
@@ -12,7 +13,7 @@ from monarch.runtime.shape import Index
 from monarch.tensor import collectives, dispatch, endpoints, reading, sites, slots, torch_hooks
 from monarch.tensor.mesh import DeviceMesh, Dimensions, as_device_mesh
 from monarch.tensor.state import active
-from monarch.tensor.storage import Handle, check, misuse
+from monarch.tensor.storage import Handle, check, misuse, wrap
 from monarch.tensor.streams import DEFAULT, Stream, end_borrow
 
 if TYPE_CHECKING:
@@ -134,8 +135,8 @@ class Tensor(Handle):
             raise RuntimeError(reading.NO_VALUE)
         if self.numel() != 1:
             raise RuntimeError(f"a Tensor with {self.numel()} elements cannot be converted to Scalar")
-        # That function draws again while any value is out of bounds, which does no harm where none is.
-        return reading.scalar(self, is_any=caller.co_name == "_no_grad_trunc_normal_" and self.dtype is torch.bool)
+        is_redrawing = caller.co_name == torch_hooks.REDRAWING_FUNCTION  # Which does no harm where none is needed.
+        return reading.scalar(self, is_any=is_redrawing and self.dtype is torch.bool)
 
     def _no_value(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise RuntimeError(reading.NO_VALUE)
@@ -161,11 +162,23 @@ class Tensor(Handle):
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         if not self.is_leaf:
             raise RuntimeError("Only tensors that are leaves of the graph support deepcopy. Use `detach()` first.")
-        copy = self.detach().clone().requires_grad_(self.requires_grad)
-        vars(copy).update(vars(self))
-        if self.grad is not None and not torch_hooks.is_parameter(self):
-            copy.grad = self.grad.detach().clone()
-        return memo.setdefault(id(self), copy)
+        is_parameter = torch_hooks.is_parameter(self)  # torch copies those one by one.
+        copy = memo[id(self)] = self.detach().clone() if is_parameter else self._in_copied_storage(memo)
+        copy.requires_grad_(self.requires_grad)
+        vars(copy).update(deepcopy(vars(self), memo))
+        if self.grad is not None and not is_parameter:
+            copy.grad = deepcopy(self.grad.detach(), memo)
+        return copy
+
+    def _in_copied_storage(self, memo: dict[Any, Any]) -> Any:
+        """A storage is copied once, so that views stay tied."""
+        held, layout = self._held, self._layout
+        if held not in memo:
+            is_whole = layout.is_whole and layout.nbytes == held.nbytes
+            everything = self.detach() if is_whole else wrap(held, layout.as_bytes(held.nbytes))
+            memo[held] = everything.clone(), is_whole
+        copied, keeps_whole = memo[held]
+        return wrap(copied._held, layout if keeps_whole else layout.as_view())
 
     def __copy__(self) -> torch.Tensor:
         return self.detach().requires_grad_(self.requires_grad)

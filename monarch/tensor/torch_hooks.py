@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import logging
+import os
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -25,6 +26,16 @@ make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 DEPENDS_ON_DATA = (fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependentOutputException)
+
+UNREAD_IN_RNG_STATE = slice(5016, 5024)
+"""Bytes of the CPU generator's state, for a field that torch no longer uses."""
+REDRAWING_FUNCTION = "_no_grad_trunc_normal_"
+"""It draws again while any value is out of bounds."""
+LOCAL_CODE = tuple(
+    os.path.join(os.path.dirname(torch.__file__), name)
+    for name in ("_utils.py", "storage.py", "serialization.py", "utils/data/")
+)
+"""Tensors that these files make are the client's own business: they unpickle, or choose the next batch."""
 
 without_dispatch: Callable[[], contextlib.AbstractContextManager[None]] = torch._C._DisableTorchDispatch
 modes = _get_current_dispatch_mode_stack

@@ -149,3 +149,36 @@ def test_a_replay_crosses_meshes_and_carries_failures(mesh):
     total.drop()
     with pytest.raises(TypeError, match="DROPPED"):
         relay(first.rank("gpus"))
+
+
+def test_changes_to_a_list_or_dict_argument_reach_the_caller(mesh):
+    @monarch.compile
+    def step(state, x):
+        state["h"] = state["h"] + x
+        state["inner"].append(x)
+        del state["inner"][0]
+
+    x = torch.ones(1)
+    state = {"h": torch.zeros(1), "inner": (inner := [torch.zeros(1)])}
+    step(state, x)
+    assert state["inner"] is inner
+    assert inner[0] is x
+
+    def repeat():
+        for _ in range(4):
+            step(state, x)
+
+    with pytest.warns(UserWarning, match="changes a list or dict"):
+        repeat()
+    assert lists(state["h"])[0] == [5]
+
+    twice = monarch.compile(lambda first, second: (first.append(1), second.append(2)))
+    twice(shared := [x], shared)
+    assert shared[1:] == [1, 2]
+
+
+def test_arguments_that_only_look_equal_have_their_own_recordings(mesh):
+    x, sign = torch.ones(1), monarch.compile(torch.copysign, verify=False)
+    assert [lists(sign(x, zero))[0] for zero in (0.0, -0.0)] == [[1], [-1]]
+    count = monarch.compile(lambda *args, **kwargs: torch.full((1,), len(args)), verify=False)
+    assert (lists(count(x, k=1))[0], lists(count((x,), {"k": 1}))[0]) == ([1], [2])

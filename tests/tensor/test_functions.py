@@ -159,3 +159,26 @@ def test_logging_on_the_ranks(mesh, capfd):
     printed = []
     wait_until(lambda: printed.extend(capfd.readouterr()) or "rank is 3" in "".join(printed))
     assert "hidden" not in "".join(printed)
+
+
+def test_a_function_takes_a_tensor_that_has_grown(mesh):
+    grown = torch.add(torch.ones(3), 1, out=torch.empty(0))
+    assert lists(monarch.remote(lambda x: x * 2)(grown))[0] == [4, 4, 4]
+
+
+def test_a_copy_of_a_generator_state_is_refused_where_it_would_rewind_the_ranks(mesh):
+    torch.manual_seed(1)
+    torch.rand(2)
+    state = torch.get_rng_state()
+    following = lists(torch.rand(2))
+    with local():
+        copy, plain = state.clone(), torch.Generator().manual_seed(7).get_state()
+        torch.set_rng_state(copy)
+        assert torch.equal(torch.default_generator.get_state(), torch.Generator().manual_seed(1).get_state())
+        expected = torch.rand(2, generator=torch.Generator().manual_seed(7)).tolist()
+    with pytest.raises(RuntimeError, match="lacks the ranks' states"):
+        torch.set_rng_state(copy)
+    torch.set_rng_state(state)
+    assert lists(torch.rand(2)) == following
+    torch.set_rng_state(plain)
+    assert lists(torch.rand(2))[0] == expected

@@ -396,3 +396,32 @@ def test_streams_and_borrows(mesh):
     borrow.drop()
     side.borrow(x, mutable=True)  # Nothing holds this one.
     assert lists(x.add_(1))[0] == [4, 4]
+
+
+@pytest.mark.parametrize("order", [slice(None), slice(None, None, -1)])
+def test_deep_copies_keep_their_ties_and_have_their_own_attributes(mesh, order):
+    def program():
+        base = torch.arange(6.0).reshape(2, 3).t().clone()
+        base.notes = [1]
+        whole, row, bits = copy.deepcopy([base, base[1], base[2].view(torch.int32)][order])[order]
+        whole += 1
+        row *= 2
+        whole.notes.append(2)
+        assert base.notes == [1]
+        return base, whole, row, bits
+
+    with local():
+        expected = program()
+    assert_close(monarch.inspect(program()), expected, rtol=0, atol=0)
+
+
+def test_integers_are_compared_with_a_float_in_the_default_dtype(mesh):
+    def compare():
+        return lists(torch.tensor([2**24 + 1]) == float(2**24))[0]
+
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert compare() == [False]
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert compare() == [True]

@@ -38,6 +38,11 @@ def draw_status(rows: Sequence[str]) -> None:
 
 def _write(descriptor: int, text: str) -> None:
     stream = sys.stdout if descriptor == STDOUT else sys.stderr
+    if stream is None:  # The process was started without it.
+        return
     with contextlib.suppress(OSError, ValueError):  # As under `| head`: nobody is reading any more.
-        stream.write(text)
+        try:
+            stream.write(text)
+        except UnicodeEncodeError:
+            stream.write(text.encode(stream.encoding, "backslashreplace").decode(stream.encoding))
         stream.flush()

@@ -1,5 +1,6 @@
 import asyncio
 import logging
+import os
 import re
 
 import pytest
@@ -9,7 +10,7 @@ from monarch.logs import catalog
 from monarch.logs.format import STDERR, STDOUT, TRACE
 from monarch.logs.reader import LogReader
 from monarch.telemetry import TracingForwarder
-from tests.support import monarch, run_script
+from tests.support import lines_of, monarch, run_script
 
 
 class Talker(Actor):
@@ -105,3 +106,26 @@ def test_a_scripts_log_is_found_by_its_name_after_it_has_ended(tmp_path):
     assert {line[line.index("]") :] for line in ran.stdout.splitlines()} == {"] hello"}
     assert monarch("logs", "Greeter.py", "--ranks", "1").stdout == "[1] hello\n"
     assert re.search(r"greeter-\d+ +gpus=2", monarch("logs").stdout)
+
+
+PRINTING = """
+from monarch.actor import Actor, this_host
+
+class Printer(Actor):
+    def __init__(self):
+        print("before\\n1 \\N{ALMOST EQUAL TO} 2\\nafter")
+
+procs = this_host().spawn_procs()
+procs.spawn("printer", Printer).initialized.get()
+procs.stop().get()
+"""
+
+
+def test_a_character_that_the_terminal_lacks_costs_no_line():
+    printed = run_script(PRINTING, env={**os.environ, "PYTHONIOENCODING": "latin-1"}).stdout
+    assert lines_of(printed, 0) == ["before", r"1 \u2248 2", "after"]
+
+
+def test_a_script_needs_no_stdout():
+    result = run_script(PRINTING, preexec_fn=lambda: os.close(1))
+    assert (result.returncode, result.stderr) == (0, "")

@@ -9,7 +9,7 @@ from benchmarks.kernel import Execution
 
 LinesByRank = dict[int, list[str]]
 
-_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _MONARCH_LINE = re.compile(r"^\[(\d[\d,-]*)\] (.*)$", re.MULTILINE)
 _MONARCH_TRIM_NOTICE = re.compile(r"left out; to see all: %monarch logs (\S+) --text --cell (\d+)$", re.MULTILINE)
 _IPYPARALLEL_LABEL = re.compile(r"\[stdout:(\d+)\] \n?")
@@ -17,10 +17,10 @@ _JUPYTER_DISTRIBUTED_MIME = "application/vnd.jupyter-distributed.rank+json"
 
 
 def read_monarch(execution: Execution) -> LinesByRank:
-    notice = _MONARCH_TRIM_NOTICE.search(_COLOUR.sub("", execution.stream("stderr")))
+    notice = _MONARCH_TRIM_NOTICE.search(COLOUR.sub("", execution.stream("stderr")))
     text = _read_log(execution, notice[1], notice[2]) if notice else execution.stream("stdout")
     lines: LinesByRank = defaultdict(list)
-    for label, line in _MONARCH_LINE.findall(_COLOUR.sub("", text)):
+    for label, line in _MONARCH_LINE.findall(COLOUR.sub("", text)):
         for rank in _ranks_in(label):
             lines[rank].append(line)
     return dict(lines)

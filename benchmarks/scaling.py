@@ -1,6 +1,5 @@
 """The scaling section: everyday commands, through each interface, on small and large meshes."""
 
-import re
 import subprocess
 import time
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from typing import Any
 from benchmarks.conversation import conversation
 from benchmarks.kernel import Execution, Kernel, running_kernel
 from benchmarks.model import LINEAR_ALLOWANCE, BenchmarkError, Figures, Role, Row, Section, Subject
+from benchmarks.outputs import COLOUR
 from benchmarks.workspace import OUR_INTERPRETER, Interpreter, Workspace, fresh_workspace
 
 BACKENDS = {2: "gloo", 16: "gloo", 256: "none"}
@@ -79,8 +79,8 @@ NOTES = [
     "`status` includes 100 ms in which it samples the ranks' use of CPU.",
     (
         f"Idle CPU is the time of all threads of all processes over {IDLE_SECONDS:g} s, from {SETTLING_SECONDS:g} s "
-        "after the last command, with no log widget or side panel open. gloo wakes a thread in each rank 100 times "
-        "a second, as it does under torchrun."
+        "after the last command, with no log widget or side panel open. A gloo group of your own adds a thread to "
+        "each rank that wakes 100 times a second, as under torchrun."
     ),
 ]
 
@@ -217,7 +217,7 @@ def _through_magics(kernel: Kernel, ranks: int) -> Figures:
 
 
 def _require_steps(execution: Execution, ranks: int) -> None:
-    printed = re.sub(r"\x1b\[[\d;]*m", "", execution.stream("stdout"))
+    printed = COLOUR.sub("", execution.stream("stdout"))
     _require(printed.count(f"[0-{ranks - 1}] > ") == STEPS, "the debugger", printed)
 
 

@@ -10,6 +10,7 @@ import psutil
 from monarch.collectives import ledger
 from monarch.collectives.ledger import Ledger
 from monarch.debugger.client import controller_at
+from monarch.debugger.protocol import CELL_ACTOR
 from monarch.hosts.client import host_client
 from monarch.logs.format import DISPLAY, Chunk
 from monarch.runtime import actor_mesh, addresses
@@ -69,7 +70,7 @@ class Crew:
         """The ranks that did not stop, with the run that they are still in."""
         self._on_output, self._on_death = on_output, on_death
         self._leaving: set[str] = set()
-        self._actor_id = actor_mesh.new_actor_id("cell")
+        self._actor_id = actor_mesh.new_actor_id(CELL_ACTOR)
         self._views: dict[tuple[int, ...], Rank] = {}
         self._host = host_client()
         loop = asyncio.get_running_loop()

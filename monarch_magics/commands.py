@@ -248,8 +248,7 @@ class Commands:
             logs.show_text(log, query.read(log.folder, chosen, "times" in options))
             return
         live.show_logs(
-            log.name,
-            log.folder,
+            log,
             None if mesh is None or mesh.has_ended else mesh,
             ranks=list(chosen.ranks) if "ranks" in options else None,
             level=chosen.level,

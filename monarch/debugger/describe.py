@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Iterable, Sequence
 
-from monarch.debugger.protocol import Reply, Session
+from monarch.debugger.protocol import CELL_ACTOR, Reply, Session
 from monarch.runtime.selector import label_of
 
 
@@ -30,7 +30,7 @@ def place(session: Session) -> str:
 
 
 def listing(sessions: Sequence[Session]) -> str:
-    has_actors = any(session.actor_name != "cell" for session in sessions)
+    has_actors = any(session.actor_name != CELL_ACTOR for session in sessions)
     return grouped(((session, place(session)) for session in sessions), has_actors) or "No rank has stopped."
 
 

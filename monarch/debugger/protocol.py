@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 from monarch.runtime.port import Port
 
+CELL_ACTOR = "cell"
+"""The name of the actor that runs a notebook's cells, which goes without saying."""
+
 
 class Key(NamedTuple):
     """One thread of one rank, which has a pdb of its own."""

@@ -8,20 +8,19 @@ channel, which is never blocked. Nothing more is imported until one of them is o
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from monarch_kernel.live import control
 
 if TYPE_CHECKING:
+    from monarch.logs.catalog import Log
     from monarch_kernel.mesh import Mesh
 
 __all__ = ["serve_panel", "show_logs"]
 
 
 def show_logs(
-    name: str,
-    folder: Path,
+    log: Log,
     mesh: Mesh | None,
     *,
     ranks: Sequence[int] | None,
@@ -36,7 +35,7 @@ def show_logs(
     from monarch_kernel.live.widget import LogWidget
 
     chosen = Filter(None if ranks is None else sorted(ranks), level, None, cell, pattern or "", bool(pattern))
-    display(LogWidget(name, folder, mesh, chosen))
+    display(LogWidget(log, mesh, chosen))
 
 
 def serve_panel(shell: Any) -> None:

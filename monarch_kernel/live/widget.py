@@ -11,7 +11,8 @@ from typing import Any
 import anywidget
 import traitlets
 
-from monarch.logs import catalog, format
+from monarch.logs import format
+from monarch.logs.catalog import Log
 from monarch.logs.merge import Block
 from monarch.logs.reader import LogReader
 from monarch_kernel.errors import MonarchError
@@ -42,8 +43,10 @@ class LogWidget(anywidget.AnyWidget):
     ranks = traitlets.Any(()).tag(sync=True)
     has_ended = traitlets.Bool().tag(sync=True)
 
-    def __init__(self, name: str, folder: Path, mesh: Mesh | None, chosen: Filter) -> None:
-        sizes = mesh.log.sizes if mesh else _stored_sizes(name, folder)
+    def __init__(self, log: Log, mesh: Mesh | None, chosen: Filter) -> None:
+        name, folder, sizes = log.name, log.folder, log.sizes
+        if not (mesh or folder.exists()):
+            raise MonarchError(f"The mesh {name} has ended, and left no log.")
         if chosen.ranks is not None and len(chosen.ranks) == math.prod(sizes.values()):
             chosen = chosen._replace(ranks=None)
         super().__init__(title=name, sizes=list(sizes.items()), filter=chosen.to_json(), has_ended=mesh is None)
@@ -107,13 +110,6 @@ class LogWidget(anywidget.AnyWidget):
             if stopped.wait(_STATUS_SECONDS):
                 return
         self._mesh, self.ranks, self.has_ended = None, (), True
-
-
-def _stored_sizes(name: str, folder: Path) -> dict[str, int]:
-    try:
-        return catalog.describe(folder, (folder / format.DESCRIPTION).read_text()).sizes
-    except FileNotFoundError:
-        raise MonarchError(f"The mesh {name} has ended, and left no log.") from None
 
 
 def _in_background(work: Callable[[], None]) -> None:

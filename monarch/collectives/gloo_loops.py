@@ -59,13 +59,12 @@ def running() -> list[int]:
 
 
 def _prod(after: float, is_over: threading.Event) -> None:
-    """Interrupt their waits, with a signal that does nothing by default."""
+    """Interrupt their waits, with a signal that nothing else is likely to use."""
     if is_over.wait(min(after, threading.TIMEOUT_MAX)):
         return
-    if signal.getsignal(signal.SIGURG) in (signal.SIG_DFL, signal.SIG_IGN):
-        # Without a handler it would wake nobody. One in Python could be set only by the main thread.
-        libc.signal(signal.SIGURG, libc.getpid)
+    number = signal.SIGRTMAX - 7
+    libc.signal(number, libc.getpid)  # A handler that does nothing. One in Python would disturb the main thread.
     loops = running()
     while not is_over.wait(_PROD_SECONDS):
         for loop in loops:
-            libc.tgkill(os.getpid(), loop, signal.SIGURG)
+            libc.tgkill(os.getpid(), loop, number)

@@ -149,13 +149,13 @@ class Group:
         """It blocks, and is made of sends and receives, unevenly across ranks."""
         key = self.key._replace(kind="monitored_barrier")
         self._admit(key, key.kind)
-        waits, inner = self._activity.waits, self._inner
+        waits, inner, timeout = self._activity.waits, self._inner, args[0] if args else kwargs.get("timeout")
         self._frozen = frozen = self.issued()
         op = self._activity.count(key, key.kind)
 
         def run() -> None:
             try:
-                with gloo_loops.awake_at(args[0] if args else kwargs.get("timeout")):
+                with gloo_loops.awake_at(timeout if inner.rank() == 0 else None):  # The others ignore it.
                     inner.monitored_barrier(*args, **kwargs)
             finally:
                 with self._lock:

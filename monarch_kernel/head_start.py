@@ -4,17 +4,20 @@ That takes a guess at what the ranks will inherit. After a wrong one, the mesh g
 """
 
 import contextlib
-import math
 import os
+import subprocess
 import sys
 from collections.abc import Mapping
 
+import psutil
+
 from monarch.collectives.environment import local_variables
 from monarch.hosts import agent_launch, environment
-from monarch.logs import catalog
+from monarch.runtime.addresses import runtime_root
 from monarch_kernel import defaults
 
 _WANTED_WITHIN_SECONDS = 600
+_SIZE_FILE = "latest-size"
 
 _IPYKERNEL_SETS = {"TERM": "xterm-color", "PAGER": "cat", "GIT_PAGER": "cat"}
 _IPYKERNEL_SETS |= dict.fromkeys(["CLICOLOR", "CLICOLOR_FORCE", "FORCE_COLOR"], "1")
@@ -29,10 +32,17 @@ def for_repl(size: int | None) -> None:
     _begin(os.environ, size)
 
 
+def expect_again(size: int) -> None:
+    """The size of a mesh on this machine decides its ranks' threads, which libraries read at import."""
+    with contextlib.suppress(OSError):  # As on a full disk.
+        (runtime_root() / _SIZE_FILE).write_text(str(size))
+
+
 def _begin(variables: Mapping[str, str], size: int | None) -> None:
     if sys.platform != "linux":  # Procs are not forked there.
         return
-    with contextlib.suppress(OSError, RuntimeError):  # A start meets the same obstacle, and reports it.
+    # A start meets the same obstacle, and reports it.
+    with contextlib.suppress(OSError, RuntimeError, subprocess.CalledProcessError, psutil.Error):
         threads = defaults.threads(size or _latest_size() or defaults.size(variables), variables)
         now = environment.current(defaults.PRELOAD, {**variables, **local_variables(threads)})
         expected = now._replace(path=_with_working_directory(now.path))
@@ -40,7 +50,9 @@ def _begin(variables: Mapping[str, str], size: int | None) -> None:
 
 
 def _latest_size() -> int | None:
-    return next((math.prod(log.sizes.values()) for log in catalog.stored()), None)
+    with contextlib.suppress(OSError, ValueError):
+        return int((runtime_root() / _SIZE_FILE).read_bytes())
+    return None
 
 
 def _with_working_directory(path: tuple[str, ...]) -> tuple[str, ...]:

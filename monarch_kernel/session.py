@@ -14,7 +14,7 @@ from monarch.runtime import actor_mesh, addresses
 from monarch.runtime.liveness import ProcessId
 from monarch.runtime.messages import VERSION
 from monarch.runtime.shape import ONE_PLACE
-from monarch_kernel import defaults, placement, registry
+from monarch_kernel import defaults, head_start, placement, registry
 from monarch_kernel.coordinator import Coordinator
 from monarch_kernel.errors import MonarchError
 from monarch_kernel.link import Link
@@ -110,6 +110,8 @@ def start(
             _require_free(name)
         with placement.place(spec) as (spec, origin):
             mesh = _create(spec, origin)
+        if not spec.cluster:
+            head_start.expect_again(spec.extent.nelements)
     if keep:
         mesh.keep()
     if name is None:

@@ -113,7 +113,9 @@ class Agent:
         }
 
     def warm_up(self, expected: Environment, seconds: float) -> None:
-        self._server_for(expected).unwanted_at = time.monotonic() + seconds
+        """Its variables are those that the procs have beyond this agent's."""
+        variables = tuple(sorted({**os.environ, **dict(expected.variables)}.items()))
+        self._server_for(expected._replace(variables=variables), unwanted_at=time.monotonic() + seconds)
 
     def serve(self) -> None:
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_ending_reason", "its host agent got SIGTERM"))
@@ -242,13 +244,13 @@ class Agent:
         if owner and owner.stop_reason:
             self._stop_owned_by(request.owner, _ORPHAN_GRACE)
 
-    def _server_for(self, wanted: Environment) -> ForkServer:
+    def _server_for(self, wanted: Environment, unwanted_at: float | None = None) -> ForkServer:
         if wanted not in self._servers:
             # The latest server of each kind stays warm for the next mesh. Older idle ones are not worth their memory.
             for idle in set(self._servers.values()) - {proc.server for proc in self._procs.values()}:
                 if idle.environment.preload == wanted.preload:
                     self._end_server(idle)
-            server = self._servers[wanted] = ForkServer(wanted, self._folder)
+            server = self._servers[wanted] = ForkServer(wanted, self._folder, unwanted_at)
             self._selector.register(server.connection, selectors.EVENT_READ, functools.partial(self._hear, server))
             self._selector.register(server.output, selectors.EVENT_READ, server.read_output)
         return self._servers[wanted]

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 from collections.abc import Mapping
 from pathlib import Path
@@ -33,26 +34,41 @@ def launch_early(variables: Mapping[str, str], expected: Environment, seconds: f
     `variables` are those that this process will have when it needs the agent. A wrong guess costs only the gain.
     """
     allow_many_descriptors()
-    _early[os.getpid()] = _launch("", expected, seconds, variables=variables)
+    # Other users can read a command line, so it gets none of the variables that the agent inherits.
+    added = tuple(sorted(set(expected.variables) - set(variables.items())))
+    _early[os.getpid()] = _launch("", expected._replace(variables=added), seconds, variables=variables)
 
 
 def launch(client: str) -> Launched:
     """The agent must then be sent `Claim`."""
     if early := _early.pop(os.getpid(), None):
         with contextlib.suppress(psutil.Error, OSError):
-            if early.process.is_alive():
-                if _has_inherited_all(psutil.Process(early.process.pid)):
-                    return early
+            if not early.process.is_alive():
+                clear_up_after(early.address)
+            elif _has_inherited_all(psutil.Process(early.process.pid)):
+                return early
+            else:
                 os.kill(early.process.pid, signal.SIGTERM)
     return _launch(client)
+
+
+def clear_up_after(agent: str) -> None:
+    """It may have been killed with no fork server to do that. A traceback is left to read."""
+    with contextlib.suppress(OSError):
+        if not os.path.getsize(f"{agent}-log"):
+            shutil.rmtree(os.path.dirname(agent))
 
 
 def _launch(client: str, *warm: object, variables: Mapping[str, str] | None = None) -> Launched:
     address = addresses.new_agent()
     arguments = (address, client, ProcessId.of(os.getpid()), *warm)
-    process = interpreter.start_detached(
-        "monarch.hosts.agent", *arguments, log=f"{address}-log", directory="/", variables=variables
-    )
+    try:
+        process = interpreter.start_detached(
+            "monarch.hosts.agent", *arguments, log=f"{address}-log", directory="/", variables=variables
+        )
+    except OSError:
+        clear_up_after(address)
+        raise
     return Launched(address, process)
 
 

@@ -5,7 +5,6 @@ import functools
 import itertools
 import json
 import os
-import shutil
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -191,10 +190,8 @@ class HostClient:
                     path.unlink()
 
     def _launch_agent(self) -> str:
-        with contextlib.suppress(OSError):
-            # The last one may have been killed with no fork server to clear up after it. A traceback is left to read.
-            if self._agent and not os.path.getsize(f"{self._agent}-log"):
-                shutil.rmtree(os.path.dirname(self._agent))
+        if self._agent:
+            agent_launch.clear_up_after(self._agent)
         address, self.agent_process = agent_launch.launch(self._node.address)
         self._node.watch_process(address, self.agent_process)
         self._node.send(address, messages.Claim(self._node.address))

@@ -5,6 +5,7 @@ agent as `(kind, proc, detail)`. The agent ends it by force, so if the connectio
 and the server clears up in its place.
 """
 
+import contextlib
 import os
 import shutil
 import signal
@@ -13,13 +14,25 @@ from multiprocessing.connection import Connection, wait
 from typing import NoReturn
 
 from monarch.hosts import family, interpreter, preloading, proc
+from monarch.hosts.early_imports import EarlyImports
 from monarch.hosts.protocol import EXITED, STARTED, pipe_path
 
 
-def main(descriptor: int, folder: str, preload: list[str]) -> NoReturn:
+def main(descriptor: int, folder: str, preload: list[str], final_path: list[str] | None = None) -> NoReturn:
+    """`final_path` is for a server that is started early, and takes the place of `sys.path` once it is wanted."""
     family.adopt_orphans()
     proc.prepare_streams()
-    preloading.preload([*preload, proc.DEBUGGER_HOOK])
+    directory, variables, modules = os.getcwd(), dict(os.environ), [*preload, proc.DEBUGGER_HOOK]
+    if final_path is None:
+        preloading.preload(modules)
+    else:
+        with (imports := EarlyImports()).noting_names():
+            preloading.preload(modules)
+        wait([descriptor])
+        if imports.would_differ(directory):
+            _enter(directory)
+            os.execve(sys.executable, interpreter.command(__name__, final_path, descriptor, folder, preload), variables)
+        sys.path[:] = final_path
     server = _Server(Connection(descriptor))
     try:
         address = server.serve()
@@ -27,7 +40,14 @@ def main(descriptor: int, folder: str, preload: list[str]) -> NoReturn:
         family.kill_children()
         shutil.rmtree(folder, ignore_errors=True)
         os._exit(0)
+    _enter(directory)
     server.become(address)
+
+
+def _enter(directory: str) -> None:
+    """It may have been made anew, as by cloning a repository again."""
+    with contextlib.suppress(OSError):
+        os.chdir(directory)
 
 
 class _Server:

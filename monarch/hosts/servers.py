@@ -11,18 +11,18 @@ from monarch.runtime.messages import Environment
 
 
 class ForkServer:
-    def __init__(self, environment: Environment, folder: str) -> None:
+    def __init__(self, environment: Environment, folder: str, unwanted_at: float | None = None) -> None:
         self.environment = environment
-        self.unwanted_at: float | None = None
-        """For one that was started on a guess, until it is used."""
+        self.unwanted_at = unwanted_at
+        """For one that is started early, on a guess, until it is used."""
         self._last_words = b""
         ours, theirs = socket.socketpair()
-        arguments = (theirs.fileno(), folder, environment.preload)
+        final_path = environment.path if unwanted_at else None
+        path = [entry for entry in environment.path if entry or not unwanted_at]
+        arguments = (theirs.fileno(), folder, environment.preload, final_path)
         with ours, theirs:
             self._process = subprocess.Popen(
-                interpreter.command(
-                    "monarch.hosts.fork_server", environment.path, *arguments, python=environment.command
-                ),
+                interpreter.command("monarch.hosts.fork_server", path, *arguments, python=environment.command),
                 env=dict(environment.variables),
                 cwd=environment.directory,
                 stdout=subprocess.PIPE,

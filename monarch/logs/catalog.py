@@ -43,6 +43,6 @@ def stored() -> list[Log]:
     """The newest first."""
     logs = []
     for path in root().glob(f"*/{format.DESCRIPTION}"):
-        with contextlib.suppress(FileNotFoundError, json.JSONDecodeError):  # It is just ending, or just starting.
+        with contextlib.suppress(FileNotFoundError, ValueError, KeyError):  # It is ending, starting or damaged.
             logs.append(describe(path.parent, path.read_text()))
     return sorted(logs, key=lambda log: -log.started)

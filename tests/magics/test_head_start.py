@@ -3,17 +3,19 @@
 import contextlib
 import os
 import signal
+from pathlib import Path
 
 import pexpect
 import psutil
 import pytest
 
+from monarch.runtime.addresses import runtime_root
 from tests.support import MONARCH, is_alive, our_processes, run_script, wait_until
 
 
 @pytest.fixture(autouse=True)
-def no_earlier_meshes(monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+def no_earlier_meshes():
+    (runtime_root() / "latest-size").unlink(missing_ok=True)
 
 
 def servers_in(folder):
@@ -31,15 +33,66 @@ def parent_of_ranks(kernel):
     return int(kernel.ok("%remote import os; print(os.getppid())").stdout.split()[-1])
 
 
+def finish_importing(server):
+    """Until then it has torch's libraries yet to load, or is running."""
+
+    def is_waiting():
+        return "libtorch_python" in Path(f"/proc/{server.pid}/maps").read_text() and server.status() == "sleeping"
+
+    wait_until(is_waiting, what="the server to wait")
+
+
 def test_the_first_mesh_is_forked_from_the_early_server(new_kernel, tmp_path):
+    (runtime_root() / "latest-size").write_bytes(b"\xffdamaged")
+    for harmless in ("helpers.py", "torch.ipynb"):
+        (tmp_path / harmless).write_text("VALUE = 7")
+    kernel, early = new_kernel(), server_in(tmp_path)
+    command = early.cmdline()
+    kernel.ok("%monarch start")
+    assert (parent_of_ranks(kernel), early.cmdline()) == (early.pid, command)
+    assert kernel.ok("%remote import helpers; print(helpers.VALUE)").stdout == "[0-1] 7\n"
+
+
+def test_no_command_line_shows_the_kernels_variables(new_kernel, tmp_path, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "only-for-me")
     kernel, early = new_kernel(), server_in(tmp_path)
     kernel.ok("%monarch start")
     assert parent_of_ranks(kernel) == early.pid
+    assert not [each for each in (early, early.parent()) if "only-for-me" in "".join(each.cmdline())]
+
+
+@pytest.mark.parametrize("name", ["tqdm", "pynvml"], ids=["installed", "optional"])
+def test_a_file_beside_the_notebook_runs_only_once_a_mesh_is_started(new_kernel, tmp_path, name):
+    (tmp_path / f"{name}.py").write_text("open('ran', 'w').close()\nraise ImportError")
+    kernel, early = new_kernel(), server_in(tmp_path)
+    finish_importing(early)
+    assert not (tmp_path / "ran").exists()
+    kernel.ok("%monarch start")
+    assert (tmp_path / "ran").exists()
+
+
+def test_ranks_get_what_has_been_put_on_the_path_since(new_kernel, tmp_path, monkeypatch):
+    (target := tmp_path / "target").mkdir()
+    monkeypatch.setenv("PYTHONPATH", str(target), prepend=os.pathsep)
+    kernel, early = new_kernel(), server_in(tmp_path)
+    finish_importing(early)
+    (target / "tqdm.py").write_text("import os\nos.environ['SAW_NEW'] = 'yes'\nraise ImportError")
+    assert kernel.ok("%monarch start\n%remote import os; print(os.environ['SAW_NEW'])").stdout.endswith("[0-1] yes\n")
+
+
+def test_ranks_are_in_a_folder_that_has_been_made_anew(new_kernel, tmp_path):
+    kernel, early = new_kernel(), server_in(tmp_path)
+    finish_importing(early)
+    tmp_path.rmdir()
+    tmp_path.mkdir()
+    (tmp_path / "data.txt").write_text("fresh")
+    kernel.ok(f"import os; os.chdir({str(tmp_path)!r})\n%monarch start")
+    assert kernel.ok("%remote print(open('data.txt').read())").stdout == "[0-1] fresh\n"
 
 
 def test_the_size_of_the_last_mesh_is_expected_again(new_kernel, tmp_path):
     kernel = new_kernel()
-    kernel.ok("%monarch start 1\n%remote print('a log with no lines is not kept')")
+    kernel.ok("%monarch start 1")
     kernel.shut_down()
     wait_until(lambda: not list(servers_in(tmp_path)))
     kernel, early = new_kernel(), server_in(tmp_path)

@@ -31,6 +31,10 @@ ROWS = [
 
 NOTES = [
     (
+        "Our kernel starts its fork server as it launches, which is within the time. As with `.pyc` files, the first "
+        "start after a reboot fills a cache that later ones use."
+    ),
+    (
         "A first optimizer imports `torch._dynamo`. Our fork server does that once, as part of the start, and the "
         "peers do it later, in every rank."
     ),

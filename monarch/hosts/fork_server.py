@@ -24,10 +24,10 @@ def main(descriptor: int, folder: str, preload: list[str], final_path: list[str]
     proc.prepare_streams()
     directory, variables, modules = os.getcwd(), dict(os.environ), [*preload, proc.DEBUGGER_HOOK]
     if final_path is None:
-        preloading.preload(modules)
+        preloading.preload(modules, folder)
     else:
         with (imports := EarlyImports()).noting_names():
-            preloading.preload(modules)
+            preloading.preload(modules, folder)
         wait([descriptor])
         if imports.would_differ(directory):
             _enter(directory)

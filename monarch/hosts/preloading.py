@@ -3,8 +3,11 @@
 import ctypes
 import gc
 import importlib
+import os
 import sys
-from collections.abc import Callable, Iterable
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from monarch.hosts import finalize, shortcuts
 from monarch.runtime.memory import libc
@@ -13,10 +16,13 @@ _POOL = 16384  # CPython takes small objects from pools of this size.
 _MOST_FILLING = 1 << 20
 
 
-def preload(modules: Iterable[str]) -> None:
+def preload(modules: Sequence[str], agent_folder: str) -> None:
+    # Beside the agent's folder, where only the user can write. One for each Python, environment and kind of server.
+    cache = Path(agent_folder).with_name(f"methods-{zlib.crc32(ascii((sys.version, sys.prefix, modules)).encode()):x}")
+    draft = Path(agent_folder, f"methods-{os.getpid()}")
     # A collection would touch, and so unshare, every page that holds the imported objects.
     gc.disable()
-    with shortcuts.compiling_methods_once(), shortcuts.resolving_folders_once():
+    with shortcuts.compiling_methods_once(cache, draft), shortcuts.resolving_folders_once():
         for module in modules:
             importlib.import_module(module)
     finalize.disown_finalizers()

@@ -3,20 +3,39 @@
 import contextlib
 import dataclasses
 import functools
+import marshal
 import os
 from collections.abc import Iterator
+from pathlib import Path
+from types import CodeType
 from typing import Any
 
 
 @contextlib.contextmanager
-def compiling_methods_once() -> Iterator[None]:
-    """`dataclasses` writes and compiles 2,600 methods, of which 1,100 are the same as an earlier one."""
-    compiled = functools.cache(lambda source: compile(source, "<string>", "exec"))
-    vars(dataclasses)["exec"] = lambda source, *namespaces: exec(compiled(source), *namespaces)
+def compiling_methods_once(cache: Path, draft: Path) -> Iterator[None]:
+    """`dataclasses` writes and compiles 2,600 methods, which no .pyc holds. They are kept by their source."""
+    stored: dict[str, CodeType] = {}
+    used: dict[str, CodeType] = {}
+    with contextlib.suppress(OSError, EOFError, ValueError):
+        stored = marshal.loads(cache.read_bytes())
+
+    def execute(source: str, *namespaces: Any) -> None:
+        if source not in used:
+            used[source] = stored.get(source) or compile(source, "<string>", "exec")
+        exec(used[source], *namespaces)
+
+    vars(dataclasses)["exec"] = execute
     try:
         yield
     finally:
         del vars(dataclasses)["exec"]
+    if used.keys() - stored.keys():
+        with contextlib.suppress(OSError):  # As on a full disk.
+            try:
+                draft.write_bytes(marshal.dumps(used))
+                draft.replace(cache)
+            finally:
+                draft.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager

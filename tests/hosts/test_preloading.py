@@ -9,12 +9,27 @@ from monarch.hosts import shortcuts
 from tests.support import run_script
 
 
-def test_equal_dataclasses_share_their_code_but_not_their_defaults():
-    with shortcuts.compiling_methods_once():
+def test_equal_dataclasses_share_their_code_but_not_their_defaults(tmp_path):
+    with shortcuts.compiling_methods_once(tmp_path / "cache", tmp_path / "draft"):
         first, second = (dataclasses.make_dataclass(name, [("x", int, len(name))]) for name in ("A", "Bb"))
     assert first.__init__.__code__ is second.__init__.__code__
     assert (repr(first()), repr(second()), first(2) == second(2)) == ("A(x=1)", "Bb(x=2)", False)
     assert "exec" not in vars(dataclasses)
+
+
+def test_compiled_methods_are_kept_and_a_damaged_cache_is_replaced(tmp_path):
+    def define(field):
+        with shortcuts.compiling_methods_once(cache, tmp_path / "draft"):
+            assert repr(dataclasses.make_dataclass("A", [field])(1)) == f"A({field}=1)"
+        return cache.stat().st_ino
+
+    cache = tmp_path / "cache"
+    first = define("x")
+    assert define("x") == first
+    assert (second := define("y")) != first
+    cache.write_bytes(cache.read_bytes()[:40])
+    assert define("y") != second
+    assert os.listdir(tmp_path) == ["cache"]
 
 
 def test_paths_resolve_as_they_do_without_the_shortcut(tmp_path):

@@ -122,7 +122,9 @@ def creating_gloo_drowsy() -> Iterator[None]:
     plain: Any = dist.ProcessGroupGloo
 
     class Creating(type):
-        def __call__(cls, store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+        def __call__(cls, store: dist.Store, rank: int, size: int, timeout: timedelta, **features: Any) -> Any:
+            if any(features.values()):  # Those of a later torch, which the options below would lose.
+                return plain(store, rank, size, timeout=timeout, **features)
             # A group of one lends its devices. The real group's workers must not be drowsy: they wait for the GIL.
             with gloo_loops.starting_drowsy():
                 lender = plain(dist.HashStore(), 0, 1)

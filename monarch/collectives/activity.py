@@ -33,6 +33,9 @@ class Activity:
             self.background[key] = threading.current_thread()
         self.last_issued = time.monotonic()
 
+    def threaded_groups(self) -> frozenset[str]:
+        return frozenset(key.group for key, thread in self.background.copy().items() if thread.is_alive())
+
     def count(self, key: Key, name: str) -> Op:
         number = self.counts[key] = self.counts.get(key, 0) + 1
         return Op(key, number, name)

@@ -85,9 +85,14 @@ class Group:
         return self.can_abandon_waits or self._has_swaps_left()
 
     def issued(self) -> int:
-        """How many collectives have been issued. The backends count, as some callers in C++ bypass Python."""
+        """How many collectives have been issued. Of a group with gloo and NCCL, those of NCCL."""
         with self._lock:
-            return self._frozen if self._frozen is not None else self._raw_count() - self._not_collectives
+            return self._frozen if self._frozen is not None else self._issued_on(self.key)
+
+    def counts(self) -> dict[Key, int]:
+        with self._lock:
+            counts = {self._cpu_key: self._issued_on(self._cpu_key), self.key: self.issued()}
+        return {key: count for key, count in counts.items() if count}
 
     def unfinished(self) -> list[Op]:
         with self._lock:
@@ -98,8 +103,8 @@ class Group:
         name = _COLLECTIVES[method]
         self._admit(self.key, name)
         with self._lock:
-            inner = self._post_and_issue(method, args, kwargs)
-            op = Op(self.key, self._raw_count() - self._not_collectives, name)
+            inner = self._post_and_issue(self.key, method, args, kwargs)
+            op = Op(self.key, self._issued_on(self.key), name)
             work = self._works[op.number] = Work(self._activity.waits, op, inner, self._forget)
             if not op.number % 256:
                 self.unfinished()
@@ -109,9 +114,9 @@ class Group:
         key = self._key_between(method, *peer_and_tag)
         self._admit(key, key.kind)
         with self._lock:
-            before = self._raw_count()
+            before = self._issued_on(self._cpu_key)
             inner = _UNTRACKED[method](self._inner, tensors, *peer_and_tag)
-            self._not_collectives += self._raw_count() - before
+            self._rewind(self._cpu_key, before)
             op = self._activity.count(key, key.kind)
         on_done = _once(self._attribute_source) if key.source == ANY_SOURCE else _ignore
         return Work(self._activity.waits, op, inner, on_done)
@@ -122,10 +127,11 @@ class Group:
     def nccl_collective(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if c10d_hooks.is_in_batch(self.handle):
             return _UNTRACKED[method](self.handle, *args, **kwargs)
-        self._admit(self.key, _COLLECTIVES[method])
+        key = self._cpu_key if self._cpu_key.tag and _is_for_cpu(*args, *kwargs.values()) else self.key
+        self._admit(key, _COLLECTIVES[method])
         if method == "allgather":  # NCCL takes parts of unequal sizes.
             return _UNTRACKED[method](self.handle, *args, **kwargs)
-        return self._post_and_issue(method, args, kwargs)
+        return self._post_and_issue(key, method, args, kwargs)
 
     def nccl_point_to_point(self, method: str, tensors: Any, *peer_and_tag: int) -> Any:
         if not all(tensor.is_cuda for tensor in tensors):  # It is for the group's gloo backend.
@@ -160,7 +166,8 @@ class Group:
             finally:
                 with self._lock:
                     if inner is self._inner:
-                        self._not_collectives, self._frozen = self._raw_count() - frozen, None
+                        self._rewind(self.key, frozen)
+                        self._frozen = None
 
         waits.finish_helper(op, waits.in_helper(run))
 
@@ -191,8 +198,9 @@ class Group:
             self._swaps = c10d_hooks.swap_backends(self.handle, backends, self._swaps)
         self._use(backends, board, place)
 
-    def _post_and_issue(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        board, number = self._board, self._raw_count() - self._not_collectives + 1
+    def _post_and_issue(self, key: Key, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # Two backends take alternate rows of the board.
+        board, number = self._board, (self._issued_on(key) + 1) * len(self._distinct) + key.tag
         try:
             if board:
                 board.post(number, _COLLECTIVES[method], args)
@@ -227,15 +235,25 @@ class Group:
             self._backends, self._board, self._place = backends, board, place
             self._pairs = {}
             self._distinct = list({id(backend): backend for backend in backends.values()}.values())
-            self._counted = self._distinct if c10d_hooks.has(*c10d_hooks.COUNTING) else []
+            # gloo and NCCL each keep their own order, as when a thread saves a checkpoint while the GPU trains.
+            self._cpu_key = self.key._replace(tag=1) if len(self._distinct) > 1 else self.key
+            by_key = {self._cpu_key if device == "cpu" else self.key: backend for device, backend in backends.items()}
+            self._counted = by_key if c10d_hooks.has(*c10d_hooks.COUNTING) else {}
             self._inner = c10d_hooks.plain_group(backends, self.handle) if self.can_abandon_waits else self.handle
             self._works = {}
             self._frozen = None
-            self._not_collectives = self._raw_count()
+            self._not_collectives = {key: c10d_hooks.operations_issued(each) for key, each in self._counted.items()}
             self._is_closed = False
 
-    def _raw_count(self) -> int:
-        return sum(map(c10d_hooks.operations_issued, self._counted))
+    def _issued_on(self, key: Key) -> int:
+        """The backends count, as some callers in C++ bypass Python."""
+        backend = self._counted.get(key)
+        return c10d_hooks.operations_issued(backend) - self._not_collectives[key] if backend else 0
+
+    def _rewind(self, key: Key, count: int) -> None:
+        """What the backend has counted beyond `count` was no collective."""
+        if key in self._counted:
+            self._not_collectives[key] += self._issued_on(key) - count
 
     def _admit(self, key: Key, name: str) -> None:
         if self.stale_reason:
@@ -257,6 +275,16 @@ class Group:
 def _incomplete(works: dict[int, Work]) -> dict[int, Work]:
     """A call of its own: from Python 3.12, Stop in this loop would skip the end of a `with` block around it."""
     return {number: work for number, work in works.items() if not work.is_completed()}
+
+
+def _is_for_cpu(*arguments: Any) -> bool:
+    """The first tensor says so, or a barrier's options."""
+    for each in arguments:
+        while isinstance(each, list) and each:
+            each = each[0]
+        if device := getattr(each, "device", None):
+            return bool(device.type == "cpu")
+    return False
 
 
 def _ignore(_: Work) -> None:

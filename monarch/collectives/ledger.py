@@ -34,7 +34,9 @@ class Op(NamedTuple):
 class Ledger(NamedTuple):
     counts: dict[Key, int] = {}  # noqa: RUF012 (a tuple's default, never changed)
     background: frozenset[Key] = frozenset()
-    """Keys last used by a live thread of the user's, which may go on after the cell."""
+    """Keys last used by a thread of the user's, which may go on after the cell."""
+    threaded: frozenset[str] = frozenset()
+    """The groups of those keys whose thread is alive."""
     unfinished: tuple[Op, ...] = ()
     awaited: tuple[Op, ...] = ()
     """What the cell's thread is blocked on."""
@@ -54,9 +56,10 @@ def find_doomed(ledgers: Mapping[int, Ledger], finished: Collection[int], after_
         for key, count in ledger.counts.items():
             lacking = _lacking(ledgers, rank, key, count)
             absent = [each for each in lacking if each in finished]
-            if key in ledger.background:
-                # Their threads may yet issue it, unless a failure kept one from starting.
-                absent = [each for each in absent if after_failure and key not in ledgers[each].background]
+            if absent and key in ledger.background:
+                # While any thread is at it, theirs may yet issue it, unless a failure kept one from starting.
+                at_it = [member for member in key.members if key.group in ledgers[member].threaded]
+                absent = [each for each in absent if each not in at_it and (after_failure or not at_it)]
             if absent and (key.source != ANY_SOURCE or absent == lacking):
                 return f"{name_ranks(absent)} did not take part"
     return _find_mismatch(ledgers)

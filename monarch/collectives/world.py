@@ -71,7 +71,7 @@ class World:
     def forget(self, handle: dist.ProcessGroup) -> None:
         """The user has destroyed a group. Its count stays, for the members that have not."""
         if group := self.find(handle):
-            self.activity.counts[group.key] = group.issued()
+            self.activity.counts.update(group.counts())
             group.stale_reason = "This process group has been destroyed."
             group.shut_down_pairs()
             del self.groups[group.spec.name]
@@ -83,16 +83,24 @@ class World:
     def ledger(self) -> Ledger:
         """Safe on any thread."""
         activity, waits = self.activity, self.activity.waits
+        threaded = activity.threaded_groups()  # Before and after counting, as a thread may end or begin meanwhile.
         counts = activity.counts.copy()
         unfinished: list[Op] = []
         for group in list(self.groups.values()):
-            if issued := group.issued():
-                counts[group.key] = issued
+            if issued := group.counts():
+                counts |= issued
                 unfinished += group.unfinished()
         is_broken = waits.has_failed or waits.release_reason is not None
-        background = frozenset(key for key, thread in activity.background.copy().items() if thread.is_alive())
-        named = c10d_hooks.groups_named()
-        return Ledger(counts, background, tuple(unfinished), self._awaited(), is_broken, self._is_blind, named)
+        return Ledger(
+            counts=counts,
+            background=frozenset(activity.background.copy()),
+            threaded=threaded | activity.threaded_groups(),
+            unfinished=tuple(unfinished),
+            awaited=self._awaited(),
+            is_broken=is_broken,
+            is_blind=self._is_blind,
+            groups_named=c10d_hooks.groups_named(),
+        )
 
     def release(self, reason: str, close: bool, epoch: int) -> bool:
         """Make every operation raise, until `reconnect`. Safe on any thread.

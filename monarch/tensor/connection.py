@@ -75,7 +75,7 @@ class Connection:
             return Ledger()
         # In this order, so that the counts include whatever was issued before the wait.
         awaited = tuple(self._activity.waits.by_thread.copy().values())
-        counts = {**self._activity.counts, self._group.key: self._group.issued()}
+        counts = self._activity.counts | self._group.counts()
         return Ledger(counts, unfinished=tuple(self._group.unfinished()), awaited=awaited)
 
     def was_let_down(self, error: BaseException) -> bool:

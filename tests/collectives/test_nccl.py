@@ -171,6 +171,29 @@ def test_a_group_that_has_sent_can_be_destroyed(mesh):
     check(mesh)
 
 
+def test_gloo_and_nccl_in_one_group_each_keep_their_own_order(mesh):
+    mesh.run("both, y = dist.new_group(backend='cpu:gloo,cuda:nccl'), torch.ones(3)")
+    crossed = "works = [dist.all_reduce(each, group=both, async_op=True) for each in [[x, y], [y, x]][rank]]"
+    mesh.run(f"{crossed}\nfor work in works: work.wait()")
+    assert mesh.run("x.tolist(), y.tolist()", out=True).values() == [([2, 2], [2, 2, 2])] * 2
+    assert "did not take part" in fails(mesh, "dist.all_reduce([x, y][rank], group=both, async_op=True)", timeout=20)
+    fails_at_once(mesh, "1 / rank; dist.all_reduce(y, group=both)")
+    code = "y = torch.ones(1); dist.send(y, 1, both) if rank == 0 else dist.recv(y, 0, both); dist.barrier(both)"
+    assert mesh.run(f"{code}; dist.all_reduce(y, group=both); y.item()", out=True).values() == [2, 2]
+    check(mesh)
+
+
+def test_a_checkpoint_is_saved_in_the_background_while_the_gpu_trains(mesh, tmp_path):
+    mesh.run("import torch.distributed.checkpoint as dcp; dist.init_process_group('cpu:gloo,cuda:nccl')")
+    for turn in range(3):
+        mesh.run(f"saving = dcp.async_save({{'x': x.new_full((2,), {turn})}}, checkpoint_id='{tmp_path}/{turn}')")
+        for _ in range(5):
+            mesh.run("for _ in range(20): dist.all_reduce(x)")
+        mesh.run("saving.result();")
+    loaded = mesh.run(f"dcp.load({{'x': x}}, checkpoint_id='{tmp_path}/2'); x.tolist()", out=True)
+    assert loaded.values() == [[2, 2]] * 2
+
+
 def test_a_torchrun_script_runs_twice(mesh):
     script = """
 import os

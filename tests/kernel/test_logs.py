@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 from monarch.hosts.client import host_client
+from monarch.logs import format
 from monarch_kernel import MonarchError, RemoteError
 from tests.support import MONARCH, lines_of, monarch, wait_until
 
@@ -51,6 +52,18 @@ def test_filters_work_during_the_mesh_and_after_it(start, tmp_path):
     assert re.fullmatch(r"\[0\] [\d-]{10} [\d:]{8} careful\n", after.stdout)
     assert "has ended" in after.stderr
     assert "The latest are: Filters" in monarch("logs", "filtres").stderr
+
+
+@pytest.mark.parametrize("damaged", [b"", b'{"name": "torn', b"\xff\0", b"{}"])
+def test_a_log_with_a_damaged_description_hides_no_other(start, damaged):
+    torn, whole = start(1, name="torn", backend="none"), start(1, name="whole", backend="none")
+    folder = torn.log_folder
+    for mesh in (torn, whole):
+        mesh.run("print('kept')")
+        mesh.stop()
+    (folder / format.DESCRIPTION).write_bytes(damaged)
+    assert monarch("logs", "whole").stdout == "[0] kept\n"
+    assert "torn" not in monarch("logs").stdout
 
 
 def test_following_lasts_through_a_restart_and_ends_with_the_mesh(start):

@@ -19,12 +19,12 @@ from monarch.runtime.room import allow_many_descriptors
 _INHERITED_STATUS = ("Umask:", "Uid:", "Gid:", "Groups:", "Cpus_allowed:")
 
 
-class Launched(NamedTuple):
+class AgentProcess(NamedTuple):
     address: str
     process: ProcessId
 
 
-_early: dict[int, Launched] = {}
+_early: dict[int, AgentProcess] = {}
 """By the pid of the client, so that a forked child does not take it."""
 
 
@@ -39,7 +39,7 @@ def launch_early(variables: Mapping[str, str], expected: Environment, seconds: f
     _early[os.getpid()] = _launch("", expected._replace(variables=added), seconds, variables=variables)
 
 
-def launch(client: str) -> Launched:
+def launch(client: str) -> AgentProcess:
     """The agent must then be sent `Claim`."""
     if early := _early.pop(os.getpid(), None):
         with contextlib.suppress(psutil.Error, OSError):
@@ -59,7 +59,7 @@ def clear_up_after(agent: str) -> None:
             shutil.rmtree(os.path.dirname(agent))
 
 
-def _launch(client: str, *warm: object, variables: Mapping[str, str] | None = None) -> Launched:
+def _launch(client: str, *warm: object, variables: Mapping[str, str] | None = None) -> AgentProcess:
     address = addresses.new_agent()
     arguments = (address, client, ProcessId.of(os.getpid()), *warm)
     try:
@@ -69,7 +69,7 @@ def _launch(client: str, *warm: object, variables: Mapping[str, str] | None = No
     except OSError:
         clear_up_after(address)
         raise
-    return Launched(address, process)
+    return AgentProcess(address, process)
 
 
 def _has_inherited_all(agent: psutil.Process) -> bool:

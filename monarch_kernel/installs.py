@@ -15,6 +15,8 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
+from monarch.collectives.work import Waits
+
 _INSTALLER = re.compile(
     r"(python[\d.]* -m )?(pip[\d.]*|uv( pip)?|conda|mamba|micromamba)( -\S+)* (install|uninstall|remove|update)\b"
 )
@@ -37,8 +39,10 @@ def is_install(command: str) -> bool:
 class Installs:
     """Those of one cell."""
 
-    def __init__(self, get_store: Callable[[], dist.Store], run: int) -> None:
-        self._get_store, self._run = get_store, run
+    def __init__(self, get_store: Callable[[], dist.Store], run: int, waits: Waits) -> None:
+        self._get_store, self._run, self._waits = get_store, run, waits
+        self._was_released = waits.release_reason is not None
+        """As since an earlier cell lost a rank. The others can still install."""
         self._seen: Counter[str] = Counter()
 
     def run(self, command: str, execute: Callable[[str], int]) -> int:
@@ -50,19 +54,20 @@ class Installs:
             turn, code = store.add("turns", 1), 1
             try:
                 if turn > 1:
-                    _await(store, f"turn/{turn - 1}")
+                    self._await(store, f"turn/{turn - 1}")
                 code = execute(command)
             finally:
                 store.set(f"code/{job}", str(code))
                 store.set(f"turn/{turn}", "over")
             if code == 0:
                 print("Ranks keep what they have already imported until `%monarch restart`.")
-        code = int(_await(store, f"code/{job}"))
+        code = int(self._await(store, f"code/{job}"))
         importlib.invalidate_caches()
         return code
 
-
-def _await(store: dist.Store, key: str) -> bytes:
-    while not store.check([key]):  # Stop could not end the store's own wait.
-        time.sleep(_POLL_SECONDS)
-    return store.get(key)
+    def _await(self, store: dist.Store, key: str) -> bytes:
+        while not store.check([key]):  # Neither Stop nor the installing rank's death could end the store's own wait.
+            if not self._was_released:
+                self._waits.check("an install")
+            time.sleep(_POLL_SECONDS)
+        return store.get(key)

@@ -253,7 +253,7 @@ class Rank(Actor):
     def _begin(self, cell: Cell) -> None:
         tagging.begin_cell(cell.label)
         shell.display_pub.begin(cell.run)
-        shell.value, shell.installs = None, Installs(lambda: self._world.store, cell.run)
+        shell.value, shell.installs = None, Installs(lambda: self._world.store, cell.run, self._world.activity.waits)
         if shell.error is not None and not cell.is_post_mortem:
             with loaders.impatient() if _is_stop(shell.error) else contextlib.nullcontext():
                 shell.error = None

@@ -11,7 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch.distributed as dist
 
-from monarch_kernel import installs
+from monarch.collectives.work import Waits
+from monarch_kernel import RemoteError, installs
 from tests.support import lines_of, wait_until
 
 SESSION = """
@@ -67,6 +68,20 @@ def test_new_upgraded_and_editable_packages_are_there_after_a_restart(tmp_path):
     assert sum("%monarch restart" in line for line in printed) == 1
 
 
+@pytest.mark.parametrize("backend", ["gloo", "none"])
+def test_the_death_of_the_installing_rank_frees_the_others_which_can_still_install(start, tmp_path, backend):
+    mesh, pip = start(3, backend=backend), tmp_path / "pip"
+    mesh.run("import os; os.environ['OWNER'] = str(os.getpid())")
+    pip.touch(0o700)
+    pip.write_text("#!/bin/sh\nkill -9 $OWNER")
+    with pytest.raises(RemoteError, match="SIGKILL") as caught:
+        mesh.run(f"!{pip} install x")
+    assert "waited in an install" in caught.value.report
+    pip.write_text("#!/bin/sh\nsleep 0.2; exit 7")
+    survivors = [row.rank for row in mesh.status() if row.state == "idle"]
+    assert list(mesh.run(f"!{pip} install x\n_exit_code", ranks=survivors, out=True).values()) == [7, 7]
+
+
 def test_hosts_take_turns_and_every_rank_gets_its_hosts_exit_code(monkeypatch):
     store, running, ran = dist.HashStore(), [], []
 
@@ -79,7 +94,7 @@ def test_hosts_take_turns_and_every_rank_gets_its_hosts_exit_code(monkeypatch):
             return ord(host)
 
         here.host = host
-        return installs.Installs(lambda: store, 1).run("pip install x", execute)
+        return installs.Installs(lambda: store, 1, Waits()).run("pip install x", execute)
 
     here = threading.local()
     monkeypatch.setattr(installs.socket, "gethostname", lambda: here.host)

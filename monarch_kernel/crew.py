@@ -140,9 +140,9 @@ class Crew:
         """The CPU percentage and the memory of the living ranks."""
         return await self._from_agents(self._host.measure, self.living, _AGENT_SECONDS)
 
-    def release(self, reason: str, close: bool = False) -> None:
+    def release(self, reason: str, close: bool = False, spared: Collection[str] = ()) -> None:
         if self.living:
-            self.on(self.living).release.call_each(reason, self.epoch, close)
+            self.on(self.living).release.call_each(reason, self.epoch, close, spared)
 
     def require_able(self, ranks: Collection[int]) -> None:
         """Refuse work for ranks that cannot take it."""
@@ -182,9 +182,19 @@ class Crew:
         """Threads and actors may have issued more since a rank finished, so it is asked again before any alarm."""
         if not ledger.find_doomed(self.ledgers, finished, after_failure):
             return None
-        probes = await self.probe([rank for rank in finished if rank not in self.dead and rank not in self.stuck])
-        self.ledgers.update({rank: probe.ledger for rank, probe in probes.items()})
+        await self._refresh_ledgers([rank for rank in finished if rank not in self.dead and rank not in self.stuck])
         return ledger.find_doomed(self.ledgers, finished, after_failure)
+
+    async def left_to_threads(self, is_uneven: bool = False) -> set[str]:
+        """The groups for a recovery to spare."""
+        if self.dead or self.stuck or not ledger.threaded_groups(self.ledgers):
+            return set()
+        await self._refresh_ledgers(self.all)
+        return ledger.left_to_threads(self.ledgers, is_uneven)
+
+    async def _refresh_ledgers(self, ranks: Sequence[int]) -> None:
+        probes = await self.probe(ranks)
+        self.ledgers.update({rank: probe.ledger for rank, probe in probes.items()})
 
     async def stacks(self, ranks: Sequence[int], probes: dict[int, Probe]) -> dict[int, tuple[Frame, ...]]:
         """From the probes, and through a signal from the ranks that did not answer those."""

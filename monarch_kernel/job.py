@@ -183,11 +183,11 @@ class Job:
             self.doom = await self._diagnose(running, is_full_round, now)
             if self.doom:
                 self._released_at = now
-                self._crew.release(self.doom)
+                self._crew.release(self.doom, spared=await self._crew.left_to_threads())
                 self.wake()
         elif self.doom and self._released_at and now > self._released_at + _CLOSE_AFTER_RELEASE:
             self._released_at = None
-            self._crew.release(self.doom, close=True)
+            self._crew.release(self.doom, close=True, spared=await self._crew.left_to_threads())
         await self._tell_errors_early(now)
         if now > self._began_at + _PROGRESS_AFTER and running and not self._is_paused(running):
             self._show_progress(self._progress(running, now))

@@ -176,15 +176,17 @@ class Rank(Actor):
         return self._training.survey()
 
     @endpoint
-    def reconnect(self, epoch: int, groups: Sequence[GroupSpec], new_default: str | None, named: int) -> None:
-        self._world.reconnect(epoch, groups)
+    def reconnect(
+        self, epoch: int, groups: Sequence[GroupSpec], spared: Collection[str], new_default: str | None, named: int
+    ) -> None:
+        self._world.reconnect(epoch, groups, spared)
         c10d_hooks.set_groups_named(named)  # Giving up the default group starts the count again.
         if new_default:
             self._default_group.create(new_default, keys=f"default/{epoch}")
 
     @endpoint
-    def settle(self) -> None:
-        self._world.settle()
+    def settle(self, spared: Collection[str]) -> None:
+        self._world.settle(spared)
 
     @endpoint
     def repair(self, repairs: Repairs, named: int) -> Ledger:
@@ -217,9 +219,9 @@ class Rank(Actor):
         self._interrupter.pause(run, lambda frame: debugger.debugger_for(actor).stop_now(frame))
 
     @control_endpoint
-    def release(self, reason: str, epoch: int, close: bool) -> None:
+    def release(self, reason: str, epoch: int, close: bool, spared: Collection[str]) -> None:
         running = self._interrupter.running
-        if self._world.release(reason, close, epoch) and running is not None:
+        if self._world.release(reason, close, epoch, spared) and running is not None:
             self._interrupter.request(running)  # Or it would compute on with what the aborted operations left.
 
     @control_endpoint

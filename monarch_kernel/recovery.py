@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Collection, Mapping
 
-from monarch.collectives import repair
+from monarch.collectives import ledger, repair
 from monarch.collectives.c10d_hooks import GroupSpec
 from monarch.collectives.repair import Repairs, Survey
 from monarch.runtime.errors import ActorError, SupervisionError
@@ -94,14 +94,17 @@ class Recovery:
         repairs, notes = Repairs(), []
         if self.is_owed:
             surveys = dict(enumerate((await everyone.survey.call(self.period)).values()))
-            in_flight = any(each.unfinished for each in crew.ledgers.values())
+            spared = set() if self.newcomers else await crew.left_to_threads(self._is_uneven)
+            # Settling those would put a barrier among a thread's collectives.
+            self.must_reconnect |= bool(self._failed_on and ledger.threaded_groups(crew.ledgers) - spared)
+            in_flight = any(op.key.group not in spared for each in crew.ledgers.values() for op in each.unfinished)
             if not self.must_reconnect and (
                 in_flight
                 or any(model.is_mid_iteration for survey in surveys.values() for model in survey.models.values())
             ):
-                await self._settle()
+                await self._settle(spared)
             if self.must_reconnect:
-                notes = await self._reconnect(surveys, named)
+                notes = await self._reconnect(surveys, spared, named)
             repairs = repair.plan(surveys, self._failed_on, self.must_reconnect, self._is_uneven)
         crew.ledgers = dict(enumerate((await everyone.repair.call(repairs, named)).values()))
         if problem := await crew.find_doomed(crew.all, after_failure=False):
@@ -111,22 +114,24 @@ class Recovery:
             notes += dict.fromkeys(note for each in said.values() for note in each)
         return notes + repairs.notes
 
-    async def _settle(self) -> None:
+    async def _settle(self, spared: Collection[str]) -> None:
         """Operations that are still in flight would write into the next iteration's gradients."""
         try:
-            await asyncio.wait_for(self._crew.on(self._crew.all).settle.call().as_asyncio(), _SETTLE_SECONDS)
+            await asyncio.wait_for(self._crew.on(self._crew.all).settle.call(spared).as_asyncio(), _SETTLE_SECONDS)
         except (TimeoutError, ActorError):
             self.must_reconnect = True
-            self._crew.release("operations of a failed cell did not finish", close=True)
+            self._crew.release("operations of a failed cell did not finish", close=True, spared=spared)
 
-    async def _reconnect(self, surveys: Mapping[int, Survey], named: int) -> list[str]:
+    async def _reconnect(self, surveys: Mapping[int, Survey], spared: set[str], named: int) -> list[str]:
         crew = self._crew
         crew.epoch += 1
         groups = _groups_to_keep(surveys, self.newcomers)
         is_in_place = all(survey.can_reconnect for survey in surveys.values())
         default = None if is_in_place else next((group.backend for group in groups if group.is_default), None)
+        kept = groups if is_in_place else []
+        spared = spared & {group.name for group in kept}
         # The first error counts, such as from a poisoned GPU: the other ranks would wait for that one.
-        await all_of(crew.on(crew.all).reconnect.call_each(crew.epoch, groups if is_in_place else [], default, named))
+        await all_of(crew.on(crew.all).reconnect.call_each(crew.epoch, kept, spared, default, named))
         return [_REPLACED] if groups and not is_in_place else []
 
 

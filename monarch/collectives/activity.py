@@ -2,39 +2,56 @@
 
 import threading
 import time
+from collections.abc import Collection
 
 from monarch.collectives.ledger import Key, Op
-from monarch.collectives.work import Waits
+from monarch.collectives.work import CollectiveAbandoned, Waits, works_for_cell
+from monarch.logs import authors
 
 
 class Activity:
     def __init__(self) -> None:
         self.waits = Waits()
         self.counts: dict[Key, int] = {}
-        self.background: dict[Key, threading.Thread] = {}
+        self.background: dict[Key, tuple[threading.Thread, authors.Errand]] = {}
         self.last_issued = 0.0
         self.stop_at_next = False
         """Makes the cell's next operation raise KeyboardInterrupt."""
         self.forbidden_threads: set[int] = set()
-        self._main_thread = threading.main_thread().ident
+        self._reconnected_at: dict[str, float] = {}
 
     def admit(self, key: Key, name: str) -> None:
-        self.waits.check(name)
-        thread = threading.get_ident()
-        # Threads that C++ started, such as autograd's, work for the cell.
-        if thread == self._main_thread or threading.current_thread().name.startswith("Dummy"):
+        if self.waits.is_released(key.group):
+            self.waits.check(name)
+        if works_for_cell():
             if self.stop_at_next:
                 self.stop_at_next = False
                 raise KeyboardInterrupt
             self.background.pop(key, None)
-        elif thread in self.forbidden_threads:
+        elif threading.get_ident() in self.forbidden_threads:
             raise RuntimeError(f"{name} cannot run here: it would pair with a collective of the running cell")
+        elif (errand := authors.errand()).ordered_at < self._reconnected_at.get(key.group, 0):
+            # Its partners may have been abandoned, and it would pair with those of a later cell.
+            raise CollectiveAbandoned(
+                f"{name} was abandoned: the group was connected again after a failure, and this thread is from "
+                "before that. Start it again on every rank."
+            )
         else:
-            self.background[key] = threading.current_thread()
+            self.background[key] = threading.current_thread(), errand
         self.last_issued = time.monotonic()
 
-    def threaded_groups(self) -> frozenset[str]:
-        return frozenset(key.group for key, thread in self.background.copy().items() if thread.is_alive())
+    def start_afresh(self, reconnected: Collection[str], spared: Collection[str]) -> None:
+        self._reconnected_at |= dict.fromkeys(reconnected, time.monotonic())
+        for by_key in (self.counts, self.background):
+            for key in [key for key in by_key.copy() if key.group not in spared]:
+                del by_key[key]
+        self.waits.broken_groups.intersection_update(spared)
+        self.waits.release_reason, self.waits.has_failed = None, bool(self.waits.broken_groups)
+
+    def errands(self) -> list[tuple[str, authors.Errand]]:
+        """Those under way that have communicated, each with a group that it used."""
+        users = self.background.copy().items()
+        return [(key.group, errand) for key, (thread, errand) in users if thread.is_alive() and not errand.is_over]
 
     def count(self, key: Key, name: str) -> Op:
         number = self.counts[key] = self.counts.get(key, 0) + 1

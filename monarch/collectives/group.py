@@ -206,7 +206,8 @@ class Group:
                 board.post(number, _COLLECTIVES[method], args)
             return _UNTRACKED[method](self._inner, *args, **kwargs)
         except Exception as error:
-            self._activity.waits.has_failed |= isinstance(error, CollectiveMismatch)
+            if isinstance(error, CollectiveMismatch):
+                self._activity.waits.note_failure(key.group)
             if board:
                 board.retract(number)
             raise

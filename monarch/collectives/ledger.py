@@ -36,12 +36,15 @@ class Ledger(NamedTuple):
     background: frozenset[Key] = frozenset()
     """Keys last used by a thread of the user's, which may go on after the cell."""
     threaded: frozenset[str] = frozenset()
-    """The groups of those keys whose thread is alive."""
+    """The groups of those keys whose thread, or job in a pool, has not ended."""
+    fed: frozenset[str] = frozenset()
+    """Those of them whose thread may be getting its work from the cell."""
     unfinished: tuple[Op, ...] = ()
     awaited: tuple[Op, ...] = ()
     """What the cell's thread is blocked on."""
     is_broken: bool = False
     """The groups were released, or an operation failed."""
+    broken_groups: frozenset[str] = frozenset()
     is_blind: bool = False
     """This torch lacks a hook for counting, so `counts` proves nothing."""
     groups_named: int = 0
@@ -52,17 +55,28 @@ def find_doomed(ledgers: Mapping[int, Ledger], finished: Collection[int], after_
 
     The ledgers of running ranks may be out of date, since counts only rise. Those of `finished` ranks may not.
     """
-    for rank, ledger in ledgers.items():
-        for key, count in ledger.counts.items():
-            lacking = _lacking(ledgers, rank, key, count)
-            absent = [each for each in lacking if each in finished]
-            if absent and key in ledger.background:
-                # While any thread is at it, theirs may yet issue it, unless a failure kept one from starting.
-                at_it = [member for member in key.members if key.group in ledgers[member].threaded]
-                absent = [each for each in absent if each not in at_it and (after_failure or not at_it)]
-            if absent and (key.source != ANY_SOURCE or absent == lacking):
-                return f"{name_ranks(absent)} did not take part"
+    for _, absent in _unmatched(ledgers, finished, after_failure):
+        return f"{name_ranks(absent)} did not take part"
     return _find_mismatch(ledgers)
+
+
+def threaded_groups(ledgers: Mapping[int, Ledger]) -> set[str]:
+    return {group for ledger in ledgers.values() for group in ledger.threaded}
+
+
+def left_to_threads(ledgers: Mapping[int, Ledger], is_uneven: bool) -> set[str]:
+    """The groups on which only threads are at work, and can finish, as in `dcp.async_save`. Recovery spares them.
+
+    `is_uneven` says that the ranks ended a cell at different places, and so may have fed their threads unequally.
+    """
+    groups = threaded_groups(ledgers)
+    doubted = {group for ledger in ledgers.values() for group in ledger.fed if is_uneven}
+    trusted = {rank: ledger._replace(threaded=ledger.threaded - doubted) for rank, ledger in ledgers.items()}
+    groups -= {key.group for key, _ in _unmatched(trusted, trusted, after_failure=True)}
+    for ledger in ledgers.values():
+        groups -= ledger.broken_groups | {op.key.group for op in ledger.awaited}
+        groups -= {op.key.group for op in ledger.unfinished if op.key not in ledger.background}
+    return groups
 
 
 def is_cycle(ledgers: Mapping[int, Ledger], running: Collection[int]) -> bool:
@@ -73,6 +87,22 @@ def is_cycle(ledgers: Mapping[int, Ledger], running: Collection[int]) -> bool:
     return bool(running) and all(
         any(_lacking(ledgers, rank, op.key, op.number) for op in ledgers[rank].awaited) for rank in running
     )
+
+
+def _unmatched(
+    ledgers: Mapping[int, Ledger], finished: Collection[int], after_failure: bool
+) -> Iterator[tuple[Key, list[int]]]:
+    """Each key with an operation that some ranks will never take part in, and those ranks."""
+    for rank, ledger in ledgers.items():
+        for key, count in ledger.counts.items():
+            lacking = _lacking(ledgers, rank, key, count)
+            absent = [each for each in lacking if each in finished]
+            if absent and key in ledger.background:
+                # While any thread is at it, theirs may yet issue it, unless a failure kept one from starting.
+                at_it = [member for member in key.members if key.group in ledgers[member].threaded]
+                absent = [each for each in absent if each not in at_it and (after_failure or not at_it)]
+            if absent and (key.source != ANY_SOURCE or absent == lacking):
+                yield key, absent
 
 
 def _lacking(ledgers: Mapping[int, Ledger], rank: int, key: Key, number: int) -> list[int]:

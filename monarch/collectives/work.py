@@ -7,7 +7,7 @@ user's thread never waits in gloo. It sleeps on a queue, which gloo's completion
 import contextlib
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from datetime import timedelta
 from typing import Any
 
@@ -29,6 +29,8 @@ class Waits:
     def __init__(self) -> None:
         self.release_reason: str | None = None
         self.has_failed = False
+        self.broken_groups: set[str] = set()
+        self._spared: Collection[str] = ()
         self.abandoned: str | None = None
         """The name of the last operation that a release ended."""
         self.by_thread: dict[int, Op] = {}
@@ -37,29 +39,39 @@ class Waits:
         self._sleepers: set[queue.SimpleQueue[Any]] = set()
         self._idle_helpers: list[queue.SimpleQueue[Callable[[], None]]] = []
 
-    def release(self, reason: str) -> None:
-        self.release_reason = reason
+    def release(self, reason: str, spared: Collection[str] = ()) -> None:
+        """The user's threads go on with the `spared` groups."""
+        self._spared, self.release_reason = spared, reason
         for sleeper in list(self._sleepers):
             sleeper.put(None)
         for wake in list(self.futures.values()):
             wake()
+
+    def is_released(self, group: str) -> bool:
+        """For the calling thread."""
+        return self.release_reason is not None and (group not in self._spared or works_for_cell())
+
+    def note_failure(self, group: str) -> None:
+        self.has_failed = True
+        self.broken_groups.add(group)
 
     def check(self, name: str) -> None:
         if self.release_reason is not None:
             self.abandoned = name
             raise CollectiveAbandoned(f"{name} was abandoned: {self.release_reason}")
 
-    def sleep(self, op: Op, start: Callable[[Callable[[Any], None]], object], timeout: float | None = None) -> Any:
-        """Pass `start` a function that wakes this thread. Returns its argument, or None for a release."""
+    def sleep(self, op: Op, start: Callable[[Callable[[Any], None]], object], timeout: float | None = None) -> None:
+        """Until a release, or until `start` calls the function that it is passed, with anything but None."""
         sleeper: queue.SimpleQueue[Any] = queue.SimpleQueue()
         thread = threading.get_ident()
         try:
             self._sleepers.add(sleeper)
             self.by_thread[thread] = op
             start(sleeper.put)
-            return get_within(sleeper, timeout) if self.release_reason is None else None
+            while not self.is_released(op.key.group) and get_within(sleeper, timeout) is None:
+                pass
         except queue.Empty:
-            return None
+            pass
         finally:
             self.by_thread.pop(thread, None)
             self._sleepers.discard(sleeper)
@@ -96,7 +108,7 @@ class Waits:
             self.fail(op, error)
 
     def fail(self, op: Op, error: Exception) -> None:
-        self.has_failed = True
+        self.note_failure(op.key.group)
         self.check(op.name)
         if _is_lost_peer(error):
             self.abandoned = op.name
@@ -107,6 +119,12 @@ class Waits:
         while True:
             jobs.get()()
             self._idle_helpers.append(jobs)
+
+
+def works_for_cell() -> bool:
+    """The main thread does, and those that C++ started, such as autograd's."""
+    thread = threading.current_thread()
+    return thread is threading.main_thread() or thread.name.startswith("Dummy")
 
 
 def is_caused_by_others(error: BaseException) -> bool:

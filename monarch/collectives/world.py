@@ -83,27 +83,30 @@ class World:
     def ledger(self) -> Ledger:
         """Safe on any thread."""
         activity, waits = self.activity, self.activity.waits
-        threaded = activity.threaded_groups()  # Before and after counting, as a thread may end or begin meanwhile.
+        errands = activity.errands()  # Before and after counting, as a thread may end or begin meanwhile.
         counts = activity.counts.copy()
         unfinished: list[Op] = []
         for group in list(self.groups.values()):
             if issued := group.counts():
                 counts |= issued
                 unfinished += group.unfinished()
+        errands += activity.errands()
         is_broken = waits.has_failed or waits.release_reason is not None
         return Ledger(
             counts=counts,
             background=frozenset(activity.background.copy()),
-            threaded=threaded | activity.threaded_groups(),
+            threaded=frozenset(group for group, _ in errands),
+            fed=frozenset(group for group, errand in errands if not errand.is_self_contained),
             unfinished=tuple(unfinished),
             awaited=self._awaited(),
             is_broken=is_broken,
+            broken_groups=frozenset(waits.broken_groups),
             is_blind=self._is_blind,
             groups_named=c10d_hooks.groups_named(),
         )
 
-    def release(self, reason: str, close: bool, epoch: int) -> bool:
-        """Make every operation raise, until `reconnect`. Safe on any thread.
+    def release(self, reason: str, close: bool, epoch: int, spared: Collection[str]) -> bool:
+        """Make every operation raise until `reconnect`, but for threads' on the `spared` groups. Safe on any thread.
 
         Connections stay open unless `close` is set, so that ranks can finish what all of them have issued.
         Returns whether there are groups whose operations end without raising, and with garbage.
@@ -112,12 +115,18 @@ class World:
             if epoch < self._epoch:  # It was overtaken by the recovery that it was meant to precede.
                 return False
             self._released_epoch = epoch
-            return self._release(reason, close)
+            return self._release(reason, close, self._sparable(spared) - self.activity.waits.broken_groups)
 
-    def _release(self, reason: str, close: bool) -> bool:
-        self.activity.waits.release(reason)
+    def _sparable(self, names: Collection[str]) -> set[str]:
+        """Aborting one NCCL group may wait for the GPU, and so for another."""
+        return {name for name, group in self.groups.copy().items() if name in names and group.can_abandon_waits}
+
+    def _release(self, reason: str, close: bool, spared: Collection[str]) -> bool:
+        self.activity.waits.release(reason, spared)
         self.adopt_others()
-        groups = [group for group in self.groups.values() if close or not group.can_abandon_waits]
+        released = {name: group for name, group in self.groups.copy().items() if name not in spared}
+        self.activity.waits.broken_groups.update(released)
+        groups = [group for group in released.values() if close or not group.can_abandon_waits]
         c10d_hooks.close_backends([backend for group in groups for backend in group.open_backends()])
         return any("nccl" in c10d_hooks.devices_of(group.spec.backend).values() for group in groups)
 
@@ -125,13 +134,14 @@ class World:
         hooks_exist = not self._is_blind and c10d_hooks.has(*c10d_hooks.SWAPPING)
         return hooks_exist and all(group.can_reconnect for group in self.groups.values())
 
-    def reconnect(self, epoch: int, specs: Sequence[GroupSpec]) -> None:
-        """Connect these groups afresh, joining those that are new to this rank. All others become stale."""
+    def reconnect(self, epoch: int, specs: Sequence[GroupSpec], spared: Collection[str]) -> None:
+        """Connect these groups afresh, unless spared, joining those that are new to this rank. Others become stale."""
+        spared = self._sparable(spared)
         with self._closing:
             self._epoch = epoch
-            self._release("the groups are being connected again", close=True)
-        mine = [spec for spec in specs if self.rank in spec.members]
-        self._give_up(self.groups.keys() - {spec.name for spec in mine})
+            self._release("the groups are being connected again", close=True, spared=spared)
+        mine = [spec for spec in specs if self.rank in spec.members and spec.name not in spared]
+        self._give_up(self.groups.keys() - {spec.name for spec in mine} - spared)
         for spec in mine:
             if group := self.groups.get(spec.name):
                 self._reconnect(group)
@@ -139,14 +149,12 @@ class World:
                 self._connect(spec, 0, dist.PrefixStore("default_pg", self.store), {})
                 if spec.is_default:
                     c10d_hooks.set_default_group(self.groups[spec.name].handle)
-        self.activity.counts.clear()
-        self.activity.background.clear()
-        self.activity.waits.release_reason, self.activity.waits.has_failed = None, False
+        self.activity.start_afresh([spec.name for spec in mine], spared)
 
-    def settle(self) -> None:
+    def settle(self, spared: Collection[str]) -> None:
         """Let operations that every member has issued finish."""
-        for _, group in sorted(self.groups.items()):
-            dist.barrier(group.handle)
+        for name in sorted(self.groups.keys() - spared):
+            dist.barrier(self.groups[name].handle)
 
     def _reconnect(self, group: Group) -> None:
         """On a spare thread, which is left behind if a member dies meanwhile. It would keep its store busy."""

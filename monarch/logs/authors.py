@@ -1,6 +1,8 @@
-"""In a proc: which actor, and which of its cells, the running code works for. Threads inherit that."""
+"""In a proc: which actor, and which of its cells, the running code works for. Threads get that with their errand."""
 
+import dataclasses
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,31 +19,58 @@ class Author(NamedTuple):
     cell: int
 
 
+@dataclasses.dataclass
+class Errand:
+    """What a thread was started for, or one job of a pool, whose thread outlives it."""
+
+    author: Author
+    is_job: bool = False
+    is_self_contained: bool = False
+    """As the only job of a pool is. Other threads may get more work from a cell, through a queue."""
+    is_over: bool = False
+    ordered_at: float = dataclasses.field(default_factory=time.monotonic)
+
+
 _NOBODY = Author(None, 0)
-_inherited: weakref.WeakKeyDictionary[threading.Thread, Author] = weakref.WeakKeyDictionary()
+_errands: weakref.WeakKeyDictionary[threading.Thread, Errand] = weakref.WeakKeyDictionary()
+_first_jobs: weakref.WeakKeyDictionary[ThreadPoolExecutor, Errand] = weakref.WeakKeyDictionary()
 
 
 def author() -> Author:
     actor = context().actor_instance
-    return Author(actor, cell.get()) if actor.root else _inherited.get(threading.current_thread(), _NOBODY)
+    return Author(actor, cell.get()) if actor.root else errand().author
+
+
+def errand() -> Errand:
+    """That of this thread. An actor's own thread has a new one each time."""
+    known, actor = _errands.get(threading.current_thread()), context().actor_instance
+    if actor.root and not (known and known.is_job):
+        return Errand(author(), is_self_contained=True)
+    return known or Errand(_NOBODY)
 
 
 def install() -> None:
     start, submit = threading.Thread.start, ThreadPoolExecutor.submit
 
     def start_for_author(thread: threading.Thread) -> None:
-        _inherited[thread] = author()
+        _errands[thread] = Errand(author())
         start(thread)
 
     def submit_for_author(
         pool: ThreadPoolExecutor, job: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Future[Any]:
-        return submit(pool, _work_for, author(), job, *args, **kwargs)
+        ordered = Errand(author(), is_job=True)
+        first = _first_jobs.setdefault(pool, ordered)
+        first.is_self_contained = first is ordered
+        return submit(pool, _work_on, ordered, job, *args, **kwargs)
 
     threading.Thread.start = start_for_author  # type: ignore[method-assign, assignment]
     ThreadPoolExecutor.submit = submit_for_author  # type: ignore[method-assign, assignment]
 
 
-def _work_for(submitter: Author, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    _inherited[threading.current_thread()] = submitter
-    return job(*args, **kwargs)
+def _work_on(ordered: Errand, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    _errands[threading.current_thread()] = ordered
+    try:
+        return job(*args, **kwargs)
+    finally:
+        ordered.is_over = True

@@ -190,35 +190,6 @@ def test_slow_and_unusual_ranks_are_healthy(mesh, code):
     assert mesh.run(CHECK, out=True).values() == RIGHT
 
 
-def test_a_thread_may_communicate_across_cells(mesh):
-    mesh.run("""
-go, side = threading.Event(), dist.new_group()
-thread = threading.Thread(target=lambda: (rank or go.wait(), dist.all_reduce(x, group=side)))
-thread.start()
-""")
-    mesh.run("time.sleep(0.2)")
-    assert mesh.run("go.set(); thread.join(); x[0].item()", out=True).values() == [4] * 4
-
-
-@pytest.mark.parametrize("before", ["dist.barrier()", "None"])
-def test_a_thread_may_end_before_another_ranks_has_issued_its_last_collective(mesh, before):
-    """As rank 0's does in `dcp.async_save`, which ends with a broadcast that rank 3 gets from another rank."""
-    mesh.run(f"""
-go, y = threading.Event(), torch.tensor([rank])
-thread = threading.Thread(target=lambda: ({before}, rank == 3 and go.wait(), dist.broadcast(y, 0)))
-thread.start()
-""")
-    mesh.run("thread.join()", ranks=0)
-    assert mesh.run("go.set(); thread.join(); y.item()", out=True).values() == [0] * 4
-
-
-def test_a_collective_that_a_thread_leaves_behind_fails_the_cell(mesh):
-    code = "t = threading.Thread(target=lambda: dist.all_reduce(x, async_op=True)); t.start(); t.join()"
-    mesh.run(code)
-    assert "ranks 1-3 did not take part" in fails(mesh, code, ranks=0)
-    assert mesh.run(CHECK, out=True).values() == RIGHT
-
-
 def test_a_timeout_of_the_users_breaks_nothing_for_long(mesh):
     code = "import datetime\nif rank: dist.irecv(x, 0).wait(datetime.timedelta(milliseconds=50))\nelse: time.sleep(0.5)"
     assert "Timed out" in fails(mesh, code)

@@ -194,6 +194,19 @@ def test_a_checkpoint_is_saved_in_the_background_while_the_gpu_trains(mesh, tmp_
     assert loaded.values() == [[2, 2]] * 2
 
 
+def test_a_failure_on_the_gpu_spares_a_thread_with_a_gloo_group(mesh):
+    mesh.run("""
+import threading
+go, side, y = threading.Event(), dist.new_group(backend="gloo"), torch.ones(1)
+def add(): dist.all_reduce(y, group=side)
+thread = threading.Thread(target=lambda: (add(), rank or go.wait(), add()))
+thread.start()
+while y.item() == 1: pass""")
+    fails_at_once(mesh, "1 / rank; dist.all_reduce(x); x.tolist()")
+    assert mesh.run("go.set(); thread.join(); y.item()", out=True).values() == [4, 4]
+    check(mesh)
+
+
 def test_a_torchrun_script_runs_twice(mesh):
     script = """
 import os

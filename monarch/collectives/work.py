@@ -44,8 +44,9 @@ class Waits:
         self._spared, self.release_reason = spared, reason
         for sleeper in list(self._sleepers):
             sleeper.put(None)
-        for wake in list(self.futures.values()):
-            wake()
+        for op, wake in self.futures.copy().items():
+            if op.key.group not in spared:
+                wake()
 
     def is_released(self, group: str) -> bool:
         """For the calling thread."""
@@ -191,7 +192,7 @@ class Work(dist.Work):
         result = self._future = gate.then(outcome)
         waits.futures[self.op] = open_gate
         future.add_done_callback(open_gate)
-        if waits.release_reason is not None:
+        if waits.is_released(self.op.key.group):
             open_gate()
         return result
 

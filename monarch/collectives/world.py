@@ -269,7 +269,7 @@ class World:
         if op := waits.by_thread.get(main):
             return (op,)
         if waits.futures and main_thread_frame().f_code.co_name in _FUTURE_WAITERS:
-            return tuple(waits.futures.copy())
+            return tuple(op for op in waits.futures.copy() if op.key not in self.activity.background)
         return ()
 
 

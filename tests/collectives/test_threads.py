@@ -123,3 +123,21 @@ sums.get()"""
     assert mesh.run("sums.get()", out=True).values() == [400] * 4
     fails(mesh, "1 / rank; feed()")
     assert mesh.run(serve, out=True).values() == [4] * 4
+
+
+def test_a_thread_that_waits_for_a_future_is_left_alone(mesh):
+    """DDP waits that way."""
+    mesh.run("""
+from concurrent.futures import ThreadPoolExecutor
+go, issued, side, y = threading.Event(), threading.Event(), dist.new_group(), torch.ones(1)
+def add():
+    dist.barrier(side)
+    if rank == 3: issued.set(), go.wait()
+    future = dist.all_reduce(y, group=side, async_op=True).get_future()
+    issued.set()
+    future.wait()
+adding = ThreadPoolExecutor(1).submit(add)
+issued.wait()""")
+    mesh.run("threading.Event().wait(1)", ranks=0)
+    fails(mesh, "1 / rank; dist.barrier()")
+    assert mesh.run("go.set(); adding.result(); y.item()", out=True).values() == [4] * 4

@@ -37,7 +37,8 @@ _METHODS = {
         "reduce_scatter_tensor_coalesced",
     ],
     "all_to_all": ["alltoall", "alltoall_base", "all_to_all_single"],
-    **{name: [name] for name in ("broadcast", "reduce", "gather", "scatter", "barrier")},
+    "gather": ["gather", "gather_single", "gather_into_tensor"],
+    **{name: [name] for name in ("broadcast", "reduce", "scatter", "barrier")},
 }
 _COLLECTIVES = {
     each: name for name, methods in _METHODS.items() for each in methods if hasattr(dist.ProcessGroup, each)

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import pickle
+from annotationlib import Format
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -41,7 +42,7 @@ def prepare(callback: Setup) -> Callable[[Shape, Sequence[str], str], None]:
     """Check a callback before any proc is started. Returns the function that sends it to them."""
     if not callable(callback):
         raise TypeError(f"A setup or bootstrap callback must be a function, not {callback!r}.")
-    signature = inspect.signature(callback)
+    signature = inspect.signature(callback, annotation_format=Format.STRING)
     takes = [count for count in (0, 1) if _can_bind(signature, count)]
     if not takes:
         raise TypeError(f"A setup or bootstrap callback takes no argument, or only the context, not {signature}.")

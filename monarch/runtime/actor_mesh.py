@@ -2,6 +2,7 @@
 
 import inspect
 import pickle
+from annotationlib import Format
 from collections.abc import Sequence
 from typing import Any, Self, TypeVar, cast
 
@@ -120,7 +121,7 @@ def spawn(
         raise ValueError(f"{actor_class!r} cannot be spawned: it must be a subclass of monarch.actor.Actor")
     args, kwargs = arguments
     try:
-        inspect.signature(actor_class).bind(*args, **kwargs)
+        inspect.signature(actor_class, annotation_format=Format.STRING).bind(*args, **kwargs)
     except TypeError as error:
         raise TypeError(f"{actor_class.__name__}(): {error}") from None
     has_loop = is_async(actor_class)

@@ -6,6 +6,7 @@ import importlib
 import inspect
 import pickle
 import random
+from annotationlib import Format
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, Concatenate, Generic, Literal, NoReturn, ParamSpec, Self, TypeVar, overload
 
@@ -40,9 +41,9 @@ class Interface:
         self.is_control, self.has_port = endpoint.mode is Mode.CONTROL, endpoint.has_port
         self.propagate = endpoint.propagate
         # Defaults and annotations are left out, so that a mesh can be sent to any process.
+        signature = inspect.signature(endpoint.method, follow_wrapped=False, annotation_format=Format.STRING)
         self._parameters = [
-            (each.name, int(each.kind), each.default is not each.empty)
-            for each in inspect.signature(endpoint.method, follow_wrapped=False).parameters.values()
+            (each.name, int(each.kind), each.default is not each.empty) for each in signature.parameters.values()
         ]
         self._accepted: set[tuple[Any, ...]] = set()
 

@@ -22,12 +22,12 @@ SHARED_FROM = 256 << 10
 _MOST_SEGMENTS = 32
 _IDLE_SECONDS = 5.0
 _MOST_VIEWS_A_CALL = 1024  # IOV_MAX
-CAN_SHARE = hasattr(os, "memfd_create")
+CAN_SHARE = hasattr(memory.libc, "memfd_create")
 
 
 class Segment:
     def __init__(self, size: int) -> None:
-        self.descriptor = os.memfd_create("monarch")
+        self.descriptor = memory.anonymous_file("monarch")
         os.ftruncate(self.descriptor, size)
         self.inode = os.fstat(self.descriptor).st_ino
         self.pages = mmap.mmap(self.descriptor, size)

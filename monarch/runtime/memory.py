@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import os
 
 HUGE_PAGE = 2 << 20
 
@@ -11,6 +12,7 @@ _view_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
 _WRITABLE = 0x200
+_CLOSE_ON_EXEC = 1
 
 
 def view_at(address: int, size: int) -> memoryview:
@@ -32,3 +34,11 @@ def allocate(size: int) -> memoryview:
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)  # A bytearray would touch every page to zero it.
     prefer_huge_pages(ctypes.addressof(ctypes.c_char.from_buffer(pages)), size)
     return memoryview(pages)
+
+
+def anonymous_file(name: str) -> int:
+    """Its descriptor. conda's builds of Python lack `os.memfd_create`."""
+    descriptor: int = libc.memfd_create(name.encode(), _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return descriptor

@@ -17,7 +17,7 @@ from collections.abc import Collection
 from multiprocessing import reduction
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.process import BaseProcess
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, BinaryIO, NoReturn
 
 import cloudpickle
@@ -76,11 +76,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file, protocol)
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is CodeType:
-            return definitions.reduce_code(value)
-        if type(value) in definitions.CACHING:
-            return definitions.reduce_cached(value)
-        if (reduced := super().reducer_override(value)) is NotImplemented:
+        if type(value) in definitions.REDUCERS:
+            return definitions.REDUCERS[type(value)](value)
+        if not isinstance(value, type | FunctionType):
+            return NotImplemented
+        reduced = definitions.take_apart(value, super().reducer_override)
+        if reduced is NotImplemented or len(reduced) < 6:
             return reduced
         if value.__module__ == "__main__" and "." not in value.__qualname__:
             self.named.append(value)

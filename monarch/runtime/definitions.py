@@ -13,16 +13,16 @@ import marshal
 import sys
 import types
 import weakref
+from annotationlib import ForwardRef
 from collections.abc import Callable, Collection
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ParamSpec, ParamSpecArgs, ParamSpecKwargs, TypeAliasType, TypeVarTuple
 
-from monarch.runtime import sources
+from monarch.runtime import hints, sources
 from monarch.runtime.addresses import token
 
 CACHED: Any = type(functools.cache(int))
-CACHING = (CACHED, functools.cached_property)
 
 _ids: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 _known: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
@@ -70,9 +70,26 @@ def defined_here() -> dict[str, Any]:
     return {name: definition for name, definition in list(_known.items()) if definition not in _copies}
 
 
+def take_apart(definition: Any, cloudpickles: Callable[[Any], Any]) -> Any:
+    """What cloudpickle reduces a class or function to. It would drop a class's annotations, and insist on others."""
+    if isinstance(definition, type):
+        reduced = cloudpickles(definition)
+        if reduced is not NotImplemented and len(reduced) == 6 and getattr(definition, "__annotate__", None):
+            attributes = reduced[2][0]
+            attributes.pop("__annotations_cache__", None)
+            attributes["__annotations__"] = hints.of(definition)
+        return reduced
+    if definition.__name__ == "__annotate__":
+        return hints.reduce_annotate(definition)
+    try:
+        return cloudpickles(definition)
+    except Exception:  # Annotations are user code. Any other error is raised again.
+        return cloudpickles(hints.evaluated_copy(definition))
+
+
 def reduce(definition: Any, by_value: tuple[Any, ...], receiver_has: Collection[str]) -> Any:
     """Wrap what cloudpickle reduced a class or function to."""
-    if len(by_value) < 6:  # A built-in type, by name.
+    if len(by_value) < 6:  # It is no definition of the user's.
         return by_value
     make, arguments, state, _, _, set_state = by_value
     is_function = isinstance(definition, types.FunctionType)
@@ -92,15 +109,20 @@ def without_globals(definition: Any, by_value: tuple[Any, ...], names: Collectio
     return by_value
 
 
-def reduce_cached(cached: Any) -> Any:
-    """What `functools.cache` makes is pickled by name, which is no use for one from a cell. Its cache stays here."""
-    if type(cached) is functools.cached_property:  # It holds a lock in Python 3.11.
-        return functools.cached_property, (cached.func,), {"attrname": cached.attrname}
-    found = None if cached.__module__ == "__main__" else sys.modules.get(cached.__module__)
-    for name in getattr(cached, "__qualname__", "").split("."):
-        found = getattr(found, name, None)
-    if getattr(found, "__func__", found) is cached:
-        return NotImplemented
+def _unless_importable(reduce_by_value: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """For kinds that are pickled by name, which is no use for one from a cell."""
+
+    def reduce_either_way(value: Any) -> Any:
+        found = None if value.__module__ == "__main__" else sys.modules.get(value.__module__)
+        for name in (getattr(value, "__qualname__", None) or getattr(value, "__name__", "")).split("."):
+            found = getattr(found, name, None)
+        return NotImplemented if getattr(found, "__func__", found) is value else reduce_by_value(value)
+
+    return reduce_either_way
+
+
+def _reduce_cached(cached: Any) -> Any:
+    """The cache stays here."""
     attributes = {name: value for name, value in vars(cached).items() if name != "cache_parameters"}
     return _cache, (cached.__wrapped__, cached.cache_parameters()), attributes
 
@@ -109,7 +131,7 @@ def _cache(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
 
 
-def reduce_code(code: types.CodeType) -> Any:
+def _reduce_code(code: types.CodeType) -> Any:
     """Unlike cloudpickle's, this keeps the name of the file, and brings the text if that is a cell."""
     return _load_code, (marshal.dumps(code), sources.lines_of(code))
 
@@ -120,6 +142,34 @@ def _load_code(marshalled: bytes, lines: list[str] | None) -> types.CodeType:
         sources.lend(code.co_filename, "".join(lines))
         sources.keep_for(code)
     return code
+
+
+def _sentinel_named(name: str) -> sentinel:
+    """As for pickle, its name is its identity."""
+    own = vars(sys.modules["__main__"]).get(name)
+    return own if type(own) is sentinel else _new_sentinel(name)
+
+
+@functools.cache
+def _new_sentinel(name: str) -> sentinel:
+    return sentinel(name)
+
+
+def _resolved(value: Any) -> Any:
+    return value
+
+
+REDUCERS: dict[type, Callable[[Any], Any]] = {
+    types.CodeType: _reduce_code,
+    types.LazyImportType: lambda proxy: (_resolved, (proxy.resolve(),)),
+    CACHED: _unless_importable(_reduce_cached),
+    sentinel: _unless_importable(lambda each: (_sentinel_named, (each.__name__,))),
+    ForwardRef: hints.reduce_forward_ref,
+    TypeAliasType: _unless_importable(hints.reduce_alias),
+    **dict.fromkeys((ParamSpec, TypeVarTuple), _unless_importable(hints.reduce_parameter)),
+    **dict.fromkeys((ParamSpecArgs, ParamSpecKwargs), hints.reduce_part),
+}
+"""For the parts of definitions that cloudpickle cannot send as they are."""
 
 
 def _look_up(name: str) -> Any:

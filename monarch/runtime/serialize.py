@@ -7,7 +7,7 @@ import pickle
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Sequence
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -145,13 +145,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return kind, (), None, None, iter(value.items())
         if kind is self._array:
             return _reduce_array(value)
-        if kind is CodeType:
-            return definitions.reduce_code(value)
-        if kind in definitions.CACHING:
-            return definitions.reduce_cached(value)
+        if kind in definitions.REDUCERS:
+            return definitions.REDUCERS[kind](value)
         if kind is not FunctionType and not issubclass(kind, type):
             return NotImplemented
-        reduced = super().reducer_override(value)
+        reduced = definitions.take_apart(value, super().reducer_override)
         return reduced if reduced is NotImplemented else definitions.reduce(value, reduced, self._receiver_has)
 
 

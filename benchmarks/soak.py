@@ -97,7 +97,7 @@ class Usage(NamedTuple):
     memory: int
 
     @classmethod
-    def of(cls, process: psutil.Process) -> "Usage":
+    def of(cls, process: psutil.Process) -> Usage:
         # Unlike the unique size, this does not grow when a fork writes to a page that it had shared.
         sizes = re.findall(r"Rss(?:Anon|Shmem):\s*(\d+) kB", Path(f"/proc/{process.pid}/status").read_text())
         return cls(process.num_fds(), process.num_threads(), sum(map(int, sizes)) << 10)

@@ -53,7 +53,7 @@ def checksum(value: Any) -> Any:
     import numpy
     import torch
 
-    def of(part: "Any") -> tuple[str, list[int], int]:
+    def of(part: Any) -> tuple[str, list[int], int]:
         data = part.contiguous().view(torch.uint8).numpy() if torch.is_tensor(part) else numpy.ascontiguousarray(part)
         return str(part.dtype), list(part.shape), zlib.crc32(data)
 

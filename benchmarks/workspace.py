@@ -60,7 +60,7 @@ class Workspace:
     def _owns(self, process: psutil.Process) -> bool:
         try:
             return process.environ().get(MARKER) == self.env[MARKER]
-        except (psutil.NoSuchProcess, psutil.AccessDenied):
+        except psutil.NoSuchProcess, psutil.AccessDenied:
             return False
 
 

@@ -91,7 +91,7 @@ class AllocHandle(Creation):
     def initialized(self) -> Future[bool]:
         return self._initialized
 
-    def reshape(self, extent: Mapping[str, int]) -> "AllocHandle":
+    def reshape(self, extent: Mapping[str, int]) -> AllocHandle:
         """The same procs under other dimensions. Use the result in place of this one."""
         reshaped = checked_extent(extent, is_here=False)
         if reshaped.nelements != self._extent.nelements:
@@ -103,7 +103,7 @@ class AllocHandle(Creation):
         self._use()
         try:
             return self._start(self._extent, setup)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             self._is_used = False
             raise
 

@@ -4,8 +4,6 @@ It does one piece of work at a time, a cell or a restart, and answers questions 
 this module to call it, so it leaves importing torch to `start`.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import os

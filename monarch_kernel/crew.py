@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import TypeVar
 
 import psutil
 
@@ -27,8 +26,6 @@ from monarch_kernel.modules import Versions
 from monarch_kernel.premises import Premises
 from monarch_kernel.protocol import Frame, MeshSpec, Origin, Probe
 from monarch_kernel.rank import Identity, Rank
-
-T = TypeVar("T")
 
 _ANSWER_SECONDS = 0.5
 _AGENT_SECONDS = 5.0
@@ -203,7 +200,7 @@ class Crew:
         dumps = await self._from_agents(self._host.dump_stacks, silent, 2 * _ANSWER_SECONDS)
         return stacks | {rank: self._parse_dump(rank, dumps.get(rank, "")) for rank in silent}
 
-    async def _from_agents(
+    async def _from_agents[T](
         self, ask: Callable[[Sequence[str]], list[Future[dict[str, T]]]], ranks: Sequence[int], seconds: float
     ) -> dict[int, T]:
         """A host that is cut off must not hold up the others' answers."""
@@ -265,7 +262,7 @@ class Crew:
                 self._on_death(rank)
 
 
-async def answers_within(ranks: Sequence[int], futures: Sequence[Future[T]], seconds: float) -> dict[int, Future[T]]:
+async def answers_within[T](ranks: Sequence[int], futures: Sequence[Future[T]], seconds: float) -> dict[int, Future[T]]:
     """The futures that are done within the time, by rank."""
     loop, changed = asyncio.get_running_loop(), asyncio.Event()
     for future in futures:

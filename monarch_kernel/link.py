@@ -11,7 +11,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any
 
 from monarch.debugger import program
 from monarch.debugger.client import controller_at
@@ -35,8 +35,6 @@ from monarch_kernel.gallery import Gallery
 from monarch_kernel.protocol import Aside, Display, Event, Notice
 from monarch_kernel.registry import Record
 from monarch_kernel.view import Signal, View
-
-T = TypeVar("T")
 
 # The coordinator gives up on ranks well before this. It is for when the coordinator itself is held up.
 _STOP_SECONDS = 8.0
@@ -104,7 +102,7 @@ class Link:
         self._stops.close()
         self.port.close()
 
-    def answer(self, reply: Future[T]) -> T:
+    def answer[T](self, reply: Future[T]) -> T:
         """Wait for the coordinator, and raise its refusals as they are."""
         try:
             return reply.get()
@@ -119,7 +117,7 @@ class Link:
         finally:
             show_notices()
 
-    def follow(self, begin: Callable[[Port[Event]], Future[T]], stop_interrupts: bool = True) -> T:
+    def follow[T](self, begin: Callable[[Port[Event]], Future[T]], stop_interrupts: bool = True) -> T:
         """Start some work, and show its output until it ends. Stop interrupts the work, or only the following."""
         deadline: float | None = None
         # A KeyboardInterrupt could land anywhere, and lose a line of output or the Stop itself.

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from monarch.debugger.protocol import Order
 from monarch.hosts.client import host_client
@@ -22,8 +22,6 @@ from monarch_kernel.errors import MonarchError, RemoteError, interruption
 from monarch_kernel.link import Link
 from monarch_kernel.protocol import Completing, Describing, MeshInfo, RankStatus, Report, Request, Suggestion
 from monarch_kernel.selection import Ranks, select
-
-T = TypeVar("T")
 
 _EDITOR_SECONDS = 1.0
 _TOO_BUSY = "The rank did not answer in time: it is busy in native code, or the value is slow to show."
@@ -334,7 +332,7 @@ class Mesh:
             raise RemoteError(failure.summary, failure.report, failure.ranks)
 
 
-def _answers(heading: str, ranks: Sequence[int], replies: Sequence[Future[T]]) -> list[T]:
+def _answers[T](heading: str, ranks: Sequence[int], replies: Sequence[Future[T]]) -> list[T]:
     errors = {rank: error for rank, reply in zip(ranks, replies, strict=True) if (error := reply.exception())}
     if errors:
         causes = ((rank, _cause_of(error)) for rank, error in errors.items())

@@ -200,7 +200,7 @@ class RankShell(InteractiveShell):
         while not task.done():
             try:
                 self._loop.run_until_complete(task)
-            except (KeyboardInterrupt, SystemExit, asyncio.CancelledError):
+            except KeyboardInterrupt, SystemExit, asyncio.CancelledError:
                 # The cell was waiting. Left as it is, it would carry on during the next one.
                 was_interrupted = True
                 task.cancel()

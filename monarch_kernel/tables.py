@@ -1,7 +1,5 @@
 """The tables that the magics and the command line both print."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import time

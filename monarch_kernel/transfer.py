@@ -64,7 +64,7 @@ def split(name: str, value: Any, count: int) -> list[Any]:
         size, extra = divmod(len(value), count)
         edges = [part * size + min(part, extra) for part in range(count + 1)]
         return [value[edges[part] : edges[part + 1]] for part in range(count)]
-    except (TypeError, KeyError, IndexError):
+    except TypeError, KeyError, IndexError:
         kind = type(value).__name__
         raise MonarchError(f"`{name}` cannot be scattered: this {kind} has no first axis to slice.") from None
 

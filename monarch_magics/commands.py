@@ -22,7 +22,7 @@ from monarch_magics.auto import AutoMode
 
 
 class _Syntax(NamedTuple):
-    run: Callable[["Commands", Arguments], None]
+    run: Callable[[Commands, Arguments], None]
     usage: str
     options: dict[str, Kind]
     word_counts: range

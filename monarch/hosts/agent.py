@@ -260,7 +260,7 @@ class Agent:
             return
         try:
             kind, address, detail = server.connection.recv()
-        except (EOFError, ConnectionError):
+        except EOFError, ConnectionError:
             self._end_server(server)
             return
         proc = self._procs.get(address)

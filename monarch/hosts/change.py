@@ -17,7 +17,7 @@ class Change(Coroutine[Any, Any, None]):
         for step in self._steps:
             step.get(timeout)
 
-    def __await__(self) -> Generator[Any, None, None]:
+    def __await__(self) -> Generator[Any]:
         for step in self._steps:
             yield from step.__await__()
 

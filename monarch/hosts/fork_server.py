@@ -36,7 +36,7 @@ def main(descriptor: int, folder: str, preload: list[str], final_path: list[str]
     server = _Server(Connection(descriptor))
     try:
         address = server.serve()
-    except (EOFError, ConnectionError):
+    except EOFError, ConnectionError:
         family.kill_children()
         shutil.rmtree(folder, ignore_errors=True)
         os._exit(0)

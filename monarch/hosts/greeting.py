@@ -31,7 +31,7 @@ class Contact(NamedTuple):
     """Where other hosts can reach it, if `endpoint` is a tunnel."""
 
     @classmethod
-    def at(cls, endpoint: Endpoint) -> "Contact":
+    def at(cls, endpoint: Endpoint) -> Contact:
         return cls(
             endpoint.host if endpoint.port in (None, DEFAULT_PORT) else f"{endpoint.host}:{endpoint.port}", endpoint
         )
@@ -106,5 +106,5 @@ def _first_byte(endpoint: Endpoint, seconds: float) -> bytes:
         probe.connect(path if endpoint.port is None else (endpoint.host, endpoint.port))
         try:
             return probe.recv(1)
-        except (TimeoutError, ConnectionError):
+        except TimeoutError, ConnectionError:
             return b""

@@ -5,7 +5,7 @@ import logging
 import math
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self
 
 from monarch.hosts import limits
 from monarch.hosts.change import Change
@@ -26,7 +26,6 @@ from monarch.runtime.shape import ONE_PLACE, Extent, MeshView, Point, Shape
 if TYPE_CHECKING:
     from monarch.hosts.host_mesh import HostMesh
 
-A = TypeVar("A", bound=Actor)
 
 _STOPPED = "`ProcMesh` has already been stopped"
 
@@ -83,7 +82,7 @@ class ProcMesh(MeshView, Creation):
         return calls.ping(calls.Target("spawn_procs", self._shape, self.addresses), self._group).then(lambda _: True)
 
     @property
-    def host_mesh(self) -> "HostMesh":
+    def host_mesh(self) -> HostMesh:
         if len(self) != 1:
             raise NotImplementedError("host_mesh is only for a mesh of one proc. Slice this one first.")
         from monarch.hosts.host_mesh import HostMesh  # Which is built on this class.
@@ -91,7 +90,7 @@ class ProcMesh(MeshView, Creation):
         agent = addresses.agent_of(self.addresses[0])
         return HostMesh(ONE_PLACE, (agent,) if agent else ())
 
-    def spawn(self, name: str, Class: type[A], *args: Any, **kwargs: Any) -> A:
+    def spawn[A: Actor](self, name: str, Class: type[A], *args: Any, **kwargs: Any) -> A:
         """Create `Class(*args, **kwargs)` on each proc. Returns an `ActorMesh`, typed as the class.
 
         The caller owns it: it is told of the actors' failures, and they end when it does.

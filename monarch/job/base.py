@@ -19,7 +19,7 @@ from monarch.runtime import addresses
 
 _HEADER = b"monarch-job-1\n"
 
-_attached: dict[int, tuple["JobTrait", list[HostMesh]]] = {}
+_attached: dict[int, tuple[JobTrait, list[HostMesh]]] = {}
 """By the identity of a job, which is held too. They are not attributes, as those are stored."""
 
 
@@ -51,7 +51,7 @@ class JobTrait(abc.ABC):
     def _state(self) -> JobState: ...
 
     @abc.abstractmethod
-    def can_run(self, spec: "JobTrait") -> bool:
+    def can_run(self, spec: JobTrait) -> bool:
         """Whether this job is still there, and can stand in for another."""
 
     @abc.abstractmethod

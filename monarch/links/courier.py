@@ -34,7 +34,7 @@ def as_chunks(batch: Sequence[Relay], send: Callable[[str, Message], None]) -> I
     return itertools.chain(_pickled(batch), _bulk(pages, last, send))
 
 
-def receiver(segments: bulk.SegmentPool, deliver: Callable[[list[Relay]], None]) -> Generator[None, memoryview, None]:
+def receiver(segments: bulk.SegmentPool, deliver: Callable[[list[Relay]], None]) -> Generator[None, memoryview]:
     """Is sent each chunk of one link."""
     while True:
         chunk = yield

@@ -9,7 +9,7 @@ CHUNK = 256 << 10
 Socket = zmq.Socket[bytes]
 
 
-def dial(context: "zmq.Context[Socket]", key: bytes) -> Socket:
+def dial(context: zmq.Context[Socket], key: bytes) -> Socket:
     """A socket that is ready to connect."""
     socket = _socket(context, zmq.DEALER, key)
     socket.curve_serverkey = socket.curve_publickey = zmq.curve_public(key)
@@ -17,7 +17,7 @@ def dial(context: "zmq.Context[Socket]", key: bytes) -> Socket:
     return socket
 
 
-def listen(context: "zmq.Context[Socket]", key: bytes) -> tuple[Socket, Socket]:
+def listen(context: zmq.Context[Socket], key: bytes) -> tuple[Socket, Socket]:
     """A socket that is ready to bind, and the one on which `authenticate` must answer for it."""
     questions = context.socket(zmq.REP)
     questions.bind("inproc://zeromq.zap.01")
@@ -33,7 +33,7 @@ def authenticate(questions: Socket, question: list[bytes], key: bytes) -> None:
     questions.send_multipart([version, request, b"200" if is_user else b"400", b"", b"", b""])
 
 
-def _socket(context: "zmq.Context[Socket]", kind: int, key: bytes) -> Socket:
+def _socket(context: zmq.Context[Socket], kind: int, key: bytes) -> Socket:
     socket = context.socket(kind)
     socket.curve_secretkey = key
     socket.sndhwm = socket.rcvhwm = socket.linger = 0

@@ -20,7 +20,7 @@ class BrokenLink(Exception):
 
 
 class _Peer:
-    def __init__(self, link: Link, receiver: Generator[None, memoryview, None]) -> None:
+    def __init__(self, link: Link, receiver: Generator[None, memoryview]) -> None:
         self.link, self.receiver = link, receiver
         self.batch: list[Relay] = []
         self.replies_due = 0

@@ -55,6 +55,6 @@ def segment_path(folder: Path, start: int) -> Path:
 def segment_starts(folder: Path) -> list[int]:
     try:
         names = os.listdir(folder)
-    except (FileNotFoundError, NotADirectoryError):  # The log could not be made, or has expired.
+    except FileNotFoundError, NotADirectoryError:  # The log could not be made, or has expired.
         return []
     return sorted(int(name[:-4]) for name in names if name.endswith(".log") and name[:-4].isdigit())

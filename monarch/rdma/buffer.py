@@ -1,7 +1,5 @@
 """Buffers, and batches of transfers."""
 
-from __future__ import annotations
-
 import bisect
 from typing import TYPE_CHECKING, NamedTuple, Self
 

@@ -1,7 +1,5 @@
 """A stretch of this process's live memory, on the CPU or a GPU."""
 
-from __future__ import annotations
-
 import ctypes
 import sys
 from typing import TYPE_CHECKING, Any

@@ -9,17 +9,11 @@ from typing import (
     TYPE_CHECKING,
     Any,
     Concatenate,
-    Generic,
     Literal,
-    ParamSpec,
     Protocol,
     Self,
-    TypeVar,
     overload,
 )
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 if TYPE_CHECKING:
     from monarch.runtime.endpoints import Endpoint
@@ -62,7 +56,7 @@ class Mode(enum.Enum):
     CONTROL = enum.auto()
 
 
-class EndpointMethod(Generic[P, R]):
+class EndpointMethod[**P, R]:
     """A method that is marked as an endpoint."""
 
     def __init__(self, method: Callable[..., Any], mode: Mode, has_port: bool = False, propagate: Any = None) -> None:
@@ -80,19 +74,19 @@ class EndpointMethod(Generic[P, R]):
 
 class _Mark(Protocol):
     @overload
-    def __call__(self, method: Callable[Concatenate[Any, P], Awaitable[R]], /) -> EndpointMethod[P, R]: ...
+    def __call__[**P, R](self, method: Callable[Concatenate[Any, P], Awaitable[R]], /) -> EndpointMethod[P, R]: ...
     @overload
-    def __call__(self, method: Callable[Concatenate[Any, P], R], /) -> EndpointMethod[P, R]: ...
+    def __call__[**P, R](self, method: Callable[Concatenate[Any, P], R], /) -> EndpointMethod[P, R]: ...
 
 
 class _MarkWithPort(Protocol):
-    def __call__(self, method: Callable[Concatenate[Any, "Port[R]", P], object], /) -> EndpointMethod[P, R]: ...
+    def __call__[R, **P](self, method: Callable[Concatenate[Any, Port[R], P], object], /) -> EndpointMethod[P, R]: ...
 
 
 @overload
-def endpoint(method: Callable[Concatenate[Any, P], Awaitable[R]]) -> EndpointMethod[P, R]: ...
+def endpoint[**P, R](method: Callable[Concatenate[Any, P], Awaitable[R]]) -> EndpointMethod[P, R]: ...
 @overload
-def endpoint(method: Callable[Concatenate[Any, P], R]) -> EndpointMethod[P, R]: ...
+def endpoint[**P, R](method: Callable[Concatenate[Any, P], R]) -> EndpointMethod[P, R]: ...
 @overload
 def endpoint(
     *, propagate: Any = None, explicit_response_port: Literal[False] = False, instrument: bool = True
@@ -118,7 +112,7 @@ def endpoint(
 
 
 @overload
-def concurrent_endpoint(method: Callable[Concatenate[Any, P], Awaitable[R]]) -> EndpointMethod[P, R]: ...
+def concurrent_endpoint[**P, R](method: Callable[Concatenate[Any, P], Awaitable[R]]) -> EndpointMethod[P, R]: ...
 @overload
 def concurrent_endpoint(
     *, propagate: Any = None, explicit_response_port: Literal[False] = False, instrument: bool = True
@@ -142,7 +136,7 @@ def concurrent_endpoint(
     return mark if method is None else mark(method)
 
 
-def control_endpoint(method: Callable[Concatenate[Any, P], R]) -> EndpointMethod[P, R]:
+def control_endpoint[**P, R](method: Callable[Concatenate[Any, P], R]) -> EndpointMethod[P, R]:
     """An endpoint that skips the queue and runs on a thread of its own, even while its actor is busy."""
     return EndpointMethod(method, Mode.CONTROL)
 

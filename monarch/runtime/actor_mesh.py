@@ -4,7 +4,7 @@ import inspect
 import pickle
 from annotationlib import Format
 from collections.abc import Sequence
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, cast
 
 from monarch.runtime import addresses, calls, faults
 from monarch.runtime import future as futures
@@ -19,8 +19,6 @@ from monarch.runtime.node import local_node
 from monarch.runtime.serialize import Delivery
 from monarch.runtime.shape import MeshView, Shape
 from monarch.runtime.supervision import Supervision
-
-A = TypeVar("A")
 
 
 class ActorMesh(MeshView, Creation):
@@ -78,7 +76,7 @@ class ActorMesh(MeshView, Creation):
         return f"ActorMesh({self._name!r}, {self.extent})"
 
 
-def take(mesh: A, positions: Sequence[int]) -> A:
+def take[A](mesh: A, positions: Sequence[int]) -> A:
     """A one-dimensional view of any ranks of a mesh, by flat position."""
     assert isinstance(mesh, MeshView)
     return mesh._view(mesh._shape.take(positions))
@@ -93,12 +91,12 @@ def new_actor_id(name: str) -> str:
     return f"{name}-{addresses.token()}"
 
 
-def reference(mesh_id: str, actor_class: type[A], shape: Shape, procs: Sequence[str]) -> A:
+def reference[A](mesh_id: str, actor_class: type[A], shape: Shape, procs: Sequence[str]) -> A:
     """The mesh of an actor that has been spawned, typed as its class. `procs` is the whole root mesh."""
     return cast(A, ActorMesh(mesh_id, _describe_methods(actor_class), shape, procs))
 
 
-def spawn(
+def spawn[A](
     mesh_id: str,
     actor_class: type[A],
     arguments: tuple[tuple[Any, ...], dict[str, Any]],

@@ -5,7 +5,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 from monarch.runtime import future as futures
 from monarch.runtime.errors import SupervisionError
@@ -14,8 +14,6 @@ from monarch.runtime.messages import FAILED, PASSED_ON, THROWN
 from monarch.runtime.node import Sink, local_node
 from monarch.runtime.port import NO_RANK, Port
 from monarch.runtime.serialize import Payload
-
-T = TypeVar("T")
 
 _Item = tuple[int, int, Payload]
 _Reader = tuple[Future[Any], Callable[[int, int, Payload], Any]]
@@ -48,10 +46,10 @@ class _Queue(Sink):
         futures.settle(future, functools.partial(load, *item))
 
 
-class PortReceiver(Generic[T]):
+class PortReceiver[T]:
     """The receiving end of a channel. It stays in the process that opened it."""
 
-    def __init__(self, queue: _Queue, unranked: "PortReceiver[Any] | None" = None) -> None:
+    def __init__(self, queue: _Queue, unranked: PortReceiver[Any] | None = None) -> None:
         self._queue, self._unranked = queue, unranked
 
     def recv(self) -> Future[T]:
@@ -60,7 +58,7 @@ class PortReceiver(Generic[T]):
         future.when_done(lambda: self)  # The channel stays open while somebody waits.
         return future
 
-    def ranked(self) -> "PortReceiver[tuple[int, T]]":
+    def ranked(self) -> PortReceiver[tuple[int, T]]:
         """The same items as `(rank, value)`, where they are replies that `send` has routed here."""
         return PortReceiver(self._queue, self)
 
@@ -68,7 +66,7 @@ class PortReceiver(Generic[T]):
         raise TypeError("a PortReceiver stays in the process that opened its channel; send the Port instead")
 
 
-class Channel(Generic[T]):
+class Channel[T]:
     @staticmethod
     def open(once: bool = False) -> tuple[Port[T], PortReceiver[T]]:
         """A port and its receiver. A port that is opened with `once` takes a single item."""

@@ -23,7 +23,7 @@ class Origin(NamedTuple):
 
     name: str
     class_name: str
-    creator: "Instance | None"
+    creator: Instance | None
     shape: Shape
     procs: tuple[str, ...]
     group: str
@@ -90,7 +90,7 @@ class Instance:
         return self.origin.class_name
 
     @property
-    def creator(self) -> "Instance | None":
+    def creator(self) -> Instance | None:
         return self.origin.creator
 
     @property

@@ -1,6 +1,6 @@
 """Actors that exist once for a whole program, in its root process."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 from monarch.runtime import actor_mesh
 from monarch.runtime.actor import Actor, endpoint
@@ -11,8 +11,6 @@ from monarch.runtime.future import Future
 from monarch.runtime.node import local_node, logger
 from monarch.runtime.ownership import ROOT
 from monarch.runtime.shape import ONE_PLACE
-
-A = TypeVar("A", bound=Actor)
 
 
 class _Controllers(Actor):
@@ -44,7 +42,7 @@ class _Controllers(Actor):
         return self._owner.stop_all(reason)
 
 
-def get_or_spawn_controller(name: str, Class: type[A], *args: Any, **kwargs: Any) -> Future[A]:
+def get_or_spawn_controller[A: Actor](name: str, Class: type[A], *args: Any, **kwargs: Any) -> Future[A]:
     """The program's one actor of this name, from any process. The first caller's class and arguments are used."""
     controllers = actor_mesh.spawn("controllers-0", _Controllers, ((), {}), ONE_PLACE, [root_address()])
     return controllers.get_or_spawn.call_one(name, Class, args, kwargs)

@@ -8,7 +8,7 @@ import pickle
 import random
 from annotationlib import Format
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from typing import Any, Concatenate, Generic, Literal, NoReturn, ParamSpec, Self, TypeVar, overload
+from typing import Any, Concatenate, Literal, NoReturn, Self, overload
 
 from monarch.runtime.actor import EndpointMethod, Mode
 from monarch.runtime.calls import Combine, Each, Forward, Gather, Target, only
@@ -20,10 +20,6 @@ from monarch.runtime.port import NoPort, Port
 from monarch.runtime.serialize import Delivery, HeldElsewhere, Payload, dump_arguments
 from monarch.runtime.shape import Shape
 from monarch.runtime.value_mesh import ValueMesh
-
-P = ParamSpec("P")
-R = TypeVar("R")
-A = TypeVar("A")
 
 _TENSOR_ENDPOINTS = "monarch.tensor.endpoints"
 """By name, as it is built on this package."""
@@ -69,7 +65,7 @@ class Interface:
         )
 
 
-class Stream(Generic[R]):
+class Stream[R]:
     """Replies in their order of arrival. `for` gives a Future of each, and `async for` the values."""
 
     def __init__(self, replies: Iterable[Future[R]]) -> None:
@@ -90,7 +86,7 @@ class Stream(Generic[R]):
         raise StopAsyncIteration
 
 
-class Endpoint(Generic[P, R]):
+class Endpoint[**P, R]:
     """A method of every actor in a mesh. Each way of calling it sends at once, and none waits."""
 
     def __init__(self, method: str, interface: Interface, target: Target) -> None:
@@ -222,15 +218,15 @@ class PlainMethod:
 
 
 @overload
-def as_endpoint(
+def as_endpoint[**P, R](
     method: Callable[P, Awaitable[R]], *, propagate: Any = None, explicit_response_port: Literal[False] = False
 ) -> Endpoint[P, R]: ...
 @overload
-def as_endpoint(
+def as_endpoint[**P, R](
     method: Callable[P, R], *, propagate: Any = None, explicit_response_port: Literal[False] = False
 ) -> Endpoint[P, R]: ...
 @overload
-def as_endpoint(
+def as_endpoint[R, **P](
     method: Callable[Concatenate[Port[R], P], object], *, propagate: Any = None, explicit_response_port: Literal[True]
 ) -> Endpoint[P, R]: ...
 def as_endpoint(method: Any, *, propagate: Any = None, explicit_response_port: bool = False) -> Any:
@@ -242,7 +238,7 @@ def as_endpoint(method: Any, *, propagate: Any = None, explicit_response_port: b
     return Endpoint(method._method, interface, method._target)
 
 
-def send(
+def send[R](
     endpoint: Endpoint[..., R],
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
@@ -255,7 +251,7 @@ def send(
     _checked(endpoint)._send(tuple(args), dict(kwargs), port, to_one=selection == "choose")
 
 
-class Accumulator(Generic[P, R, A]):
+class Accumulator[**P, R, A]:
     """Folds an endpoint's replies into one value, in their order of arrival."""
 
     def __init__(self, endpoint: Endpoint[P, R], identity: A, combine: Callable[[A, R], A]) -> None:
@@ -268,7 +264,7 @@ class Accumulator(Generic[P, R, A]):
         return functools.reduce(self._combine, values.values(), self._identity)
 
 
-def _checked(endpoint: Endpoint[P, R]) -> Endpoint[P, R]:
+def _checked[**P, R](endpoint: Endpoint[P, R]) -> Endpoint[P, R]:
     if not isinstance(endpoint, Endpoint):
         raise TypeError(f"{endpoint!r} is not an endpoint. Pass `mesh.method` for a method that has @endpoint.")
     return endpoint

@@ -2,13 +2,11 @@
 
 import traceback
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from monarch.runtime.frames import is_runtime
 from monarch.runtime.serialize import Payload, dump
 from monarch.runtime.shape import Point
-
-K = TypeVar("K", bound=Hashable)
 
 
 class ActorError(Exception):
@@ -62,7 +60,7 @@ class Raised(NamedTuple):
     exception: Payload | None
 
     @classmethod
-    def of(cls, error: BaseException) -> "Raised":
+    def of(cls, error: BaseException) -> Raised:
         try:
             exception = dump(error)
         except Exception:  # Pickling runs user code. The report stands in for the exception.
@@ -95,7 +93,7 @@ def format_exception(error: BaseException, hide: Callable[[str], bool] = is_runt
     return "".join(report.format()).rstrip()
 
 
-def group_ranks(values: Iterable[tuple[int, K]]) -> dict[K, list[int]]:
+def group_ranks[K: Hashable](values: Iterable[tuple[int, K]]) -> dict[K, list[int]]:
     """The ranks that have each distinct value, in order of first appearance."""
     groups: dict[K, list[int]] = {}
     for rank, value in values:

@@ -9,17 +9,14 @@ import math
 import threading
 import warnings
 from collections.abc import Callable, Generator, Sequence
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self
 
 from monarch.runtime.ipython import interactive_shell
-
-T = TypeVar("T")
-U = TypeVar("U")
 
 _ATTEND_SECONDS = 0.1
 
 
-class Future(Generic[T]):
+class Future[T]:
     """The outcome of a call. Read it with `get()` or `await`, as often as you like.
 
     It is settled with a function, which the first reader runs. That keeps unpickling, which can run any
@@ -58,7 +55,7 @@ class Future(Generic[T]):
         self._wait(timeout)
         return self._read()
 
-    def as_asyncio(self) -> "asyncio.Future[T]":
+    def as_asyncio(self) -> asyncio.Future[T]:
         """A future of the running loop. Cancelling it does not cancel the work."""
         loop = asyncio.get_running_loop()
         waiter: asyncio.Future[T] = loop.create_future()
@@ -99,14 +96,14 @@ class Future(Generic[T]):
                 return
         callback()
 
-    def then(self, convert: Callable[[T], U]) -> "Future[U]":
+    def then[U](self, convert: Callable[[T], U]) -> Future[U]:
         """A Future of the converted value."""
         converted: Future[U] = pending()
         converted.before_waiting = self.before_waiting
         self.when_done(lambda: settle(converted, lambda: convert(self.get())))
         return converted
 
-    def and_then(self, start: "Callable[[], Future[U]]") -> "Future[U]":
+    def and_then[U](self, start: Callable[[], Future[U]]) -> Future[U]:
         """The outcome of work that begins when this is done, however that is. `start` must not block."""
         outcome: Future[U] = pending()
 
@@ -149,7 +146,7 @@ def pending() -> Future[Any]:
     return future
 
 
-def settle(future: Future[T], produce: Callable[[], T]) -> None:
+def settle[T](future: Future[T], produce: Callable[[], T]) -> None:
     """Give a Future its outcome: what `produce` returns or raises. Only the first outcome counts."""
     with future._lock:
         if future._settled:
@@ -168,7 +165,7 @@ def fail(future: Future[Any], error: Exception) -> None:
     settle(future, raise_error)
 
 
-def finished(value: T) -> Future[T]:
+def finished[T](value: T) -> Future[T]:
     future: Future[T] = pending()
     settle(future, lambda: value)
     return future
@@ -189,7 +186,7 @@ def all_done(futures: Sequence[Future[Any]]) -> Future[None]:
     return done
 
 
-def all_of(futures: Sequence[Future[T]]) -> Future[list[T]]:
+def all_of[T](futures: Sequence[Future[T]]) -> Future[list[T]]:
     """The values of all, or the first error to arrive. Their outcomes must be cheap and safe to read on any thread."""
     together: Future[list[T]] = pending()
 
@@ -203,7 +200,7 @@ def all_of(futures: Sequence[Future[T]]) -> Future[list[T]]:
     return together
 
 
-def in_thread(work: Callable[[], T], name: str) -> Future[T]:
+def in_thread[T](work: Callable[[], T], name: str) -> Future[T]:
     """Start some work that blocks."""
     done: Future[T] = pending()
 
@@ -219,7 +216,7 @@ def in_thread(work: Callable[[], T], name: str) -> Future[T]:
     return done
 
 
-def block_on(future: Future[T]) -> Future[T]:
+def block_on[T](future: Future[T]) -> Future[T]:
     """Wait where the caller has no way to `await`, and so should not be told to. Returns the Future, done."""
     is_done_within(future, None)
     return future

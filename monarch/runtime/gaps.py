@@ -30,7 +30,7 @@ class Layout(NamedTuple):
     def extent(self) -> int:
         return self.width * (1 + sum((count - 1) * step for count, step in zip(self.size, self.stride, strict=True)))
 
-    def closed(self, start: int) -> "Layout":
+    def closed(self, start: int) -> Layout:
         """The axes keep their order in memory, and expanded ones stay so."""
         stride, step = list(self.stride), 1
         for axis in self.axes():

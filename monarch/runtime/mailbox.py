@@ -3,12 +3,9 @@
 import collections
 import os
 import weakref
-from typing import Generic, TypeVar
-
-T = TypeVar("T")
 
 
-class Mailbox(Generic[T]):
+class Mailbox[T]:
     """For one reader, which sleeps on a pipe.
 
     A lock would be released with the GIL held. The reader would take the core, find the GIL taken and sleep again.

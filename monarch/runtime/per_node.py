@@ -4,14 +4,11 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Generic, TypeVar
 
 from monarch.runtime.node import Node, local_node
 
-T = TypeVar("T")
 
-
-class PerNode(Generic[T]):
+class PerNode[T]:
     """Calling it returns the local node's, which `create` makes on first use."""
 
     def __init__(self, create: Callable[[Node], T]) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from monarch.runtime.context import context
 from monarch.runtime.errors import Raised
@@ -10,13 +10,11 @@ from monarch.runtime.messages import PASSED_ON, RETURNED, THROWN
 from monarch.runtime.node import Sink, local_node, logger
 from monarch.runtime.serialize import Payload, dump
 
-T = TypeVar("T")
-
 NO_RANK = -1
 
 
 @dataclass(unsafe_hash=True)
-class Port(Generic[T]):
+class Port[T]:
     """The sending end of a channel, or the way to answer a call. It can be sent to any actor."""
 
     address: str
@@ -58,14 +56,14 @@ class Port(Generic[T]):
         node.reply(self.address, self.port_id, self.rank, status, payload)
 
 
-class ResponsePort(Port[T]):
+class ResponsePort[T](Port[T]):
     """If it is passed on to another actor, the caller learns of that, and does not wait once that one has ended."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _take_over, (self.address, self.port_id, self.rank)
 
 
-class NoPort(Port[T]):
+class NoPort[T](Port[T]):
     """Stands in for the response port of a broadcast."""
 
     def __init__(self) -> None:
@@ -97,7 +95,7 @@ class _Receiver(Sink):
         self._take(payload)
 
 
-def open_port(take: Callable[[Payload], object]) -> Port[T]:
+def open_port[T](take: Callable[[Payload], object]) -> Port[T]:
     """A port whose values go to `take`, which runs on the receiving thread and must not block."""
     node = local_node()
     return Port(node.address, node.add_sink(_Receiver(take)))

@@ -155,7 +155,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 class _DeferringPickler(_Pickler):
     @functools.cached_property
-    def _deferred(self) -> "_Imports":
+    def _deferred(self) -> _Imports:
         return _Imports()
 
     def reducer_override(self, value: Any) -> Any:

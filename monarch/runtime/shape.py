@@ -128,11 +128,11 @@ class Shape:
     def whole(cls, extent: Extent) -> Self:
         return cls(extent, tuple(range(extent.nelements)), extent)
 
-    def take(self, positions: Sequence[int], label: str = "ranks") -> "Shape":
+    def take(self, positions: Sequence[int], label: str = "ranks") -> Shape:
         """A one-dimensional view of the elements at these flat positions."""
         return Shape(Extent([label], [len(positions)]), tuple(self.ranks[at] for at in positions), self.root)
 
-    def slice(self, indices: Mapping[str, Index]) -> "Shape":
+    def slice(self, indices: Mapping[str, Index]) -> Shape:
         if unknown := indices.keys() - self.extent.labels:
             raise TypeError(f"there is no dimension {min(unknown)!r} to slice in {self.extent}")
         choices, kept = [], []
@@ -143,7 +143,7 @@ class Shape:
                 kept.append((label, len(choices[-1])))
         return Shape(Extent.of(kept), tuple(self.ranks[at] for at in self.extent.flat_ranks(choices)), self.root)
 
-    def split(self, arguments: Mapping[str, Sequence[str] | int]) -> "Shape":
+    def split(self, arguments: Mapping[str, Sequence[str] | int]) -> Shape:
         sizes = {name: size for name, size in arguments.items() if isinstance(size, int)}
         splits = {label: names for label, names in arguments.items() if not isinstance(names, int)}
         if unknown := splits.keys() - self.extent.labels:
@@ -155,12 +155,12 @@ class Shape:
             raise ValueError(f"unused size constraints: {sorted(unused)}")
         return self._relabelled(Extent.of(dims))
 
-    def flatten(self, label: str) -> "Shape":
+    def flatten(self, label: str) -> Shape:
         if self.ranks != tuple(range(self.ranks[0], self.ranks[0] + len(self.ranks))):
             raise ValueError("cannot flatten sparse mesh: its ranks are not consecutive")
         return self._relabelled(Extent([label], [len(self.ranks)]))
 
-    def _relabelled(self, extent: Extent) -> "Shape":
+    def _relabelled(self, extent: Extent) -> Shape:
         return Shape(extent, self.ranks, extent if self.extent == self.root else self.root)
 
 

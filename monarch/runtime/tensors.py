@@ -5,8 +5,6 @@ If they skip most of that part and share no element, they are sent without the g
 Nothing here imports torch until a tensor arrives.
 """
 
-from __future__ import annotations
-
 import sys
 from typing import TYPE_CHECKING, Any
 

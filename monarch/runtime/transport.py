@@ -100,7 +100,7 @@ class Transport:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self._path)
 
-    def _connect(self, address: str) -> "zmq.Socket[bytes]":
+    def _connect(self, address: str) -> zmq.Socket[bytes]:
         is_client = addresses.client_pid(address) is not None
         if is_client:
             self._forget_dead_clients()

@@ -3,16 +3,14 @@
 import html
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self
 
 from monarch.runtime.shape import Extent, MeshView, Point, Shape
-
-T = TypeVar("T")
 
 _CELL_CHARACTERS = 2000
 
 
-class ValueMesh(MeshView, Generic[T]):
+class ValueMesh[T](MeshView):
     """Values laid out like the mesh that they came from. Iterating gives `(Point, value)` pairs."""
 
     def __init__(self, shape: Shape, by_rank: Mapping[int, T]) -> None:

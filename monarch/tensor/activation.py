@@ -1,7 +1,7 @@
 """Making a mesh, or a stream, the one that new tensors go to."""
 
 import threading
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -11,8 +11,6 @@ from monarch.tensor.state import active
 
 if TYPE_CHECKING:
     from monarch.tensor.mesh import DeviceMesh
-
-T = TypeVar("T")
 
 
 class _Stack(threading.local):
@@ -24,7 +22,7 @@ class _Stack(threading.local):
 _stack = _Stack()
 
 
-class Activation(Generic[T]):
+class Activation[T]:
     """It takes effect when it is made, so it works without `with` too."""
 
     def __init__(self, kind: str, value: Any, shown: T) -> None:
@@ -47,7 +45,7 @@ class Activation(Generic[T]):
 
 
 class _NoMesh:
-    def activate(self) -> Activation["_NoMesh"]:
+    def activate(self) -> Activation[_NoMesh]:
         """Make new tensors in this process again."""
         return Activation("mesh", None, self)
 
@@ -58,13 +56,13 @@ class _NoMesh:
 no_mesh = _NoMesh()
 
 
-def get_active_mesh() -> "DeviceMesh":
+def get_active_mesh() -> DeviceMesh:
     if active.mesh is None:
         raise ValueError("No mesh is active. Do this within `with procs.activate():`.")
     return active.mesh
 
 
-def deactivate(meshes: list["DeviceMesh"]) -> None:
+def deactivate(meshes: list[DeviceMesh]) -> None:
     """However often they were activated, as by running a cell again."""
     _stack.entries[:] = [each for each in _stack.entries if each.value not in meshes]
     _apply()

@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -21,13 +21,12 @@ from monarch.tensor.streams import Stream, as_held
 if TYPE_CHECKING:
     from monarch.hosts.proc_mesh import ProcMesh
 
-T = TypeVar("T")
 
 _LOAD = 16
 _BUCKET_BYTES = 4 << 20
 
 
-def reduce(tensors: T, dims: Dimensions, reduction: str = "sum", scatter: bool = False, mesh: None = None) -> T:
+def reduce[T](tensors: T, dims: Dimensions, reduction: str = "sum", scatter: bool = False, mesh: None = None) -> T:
     """`Tensor.reduce`, for each tensor in a tuple, list or dict."""
     leaves: list[Any] = []
     _each(tensors, leaves.append)
@@ -35,7 +34,7 @@ def reduce(tensors: T, dims: Dimensions, reduction: str = "sum", scatter: bool =
     return _each(tensors, lambda _: next(results))
 
 
-def reduce_(tensors: T, dims: Dimensions, reduction: str = "sum", scatter: bool = False, mesh: None = None) -> T:
+def reduce_[T](tensors: T, dims: Dimensions, reduction: str = "sum", scatter: bool = False, mesh: None = None) -> T:
     """`Tensor.reduce_`, for each tensor in a tuple, list or dict."""
     if scatter or reduction == "stack":
         raise ValueError("reduce_ works in place, so it can neither scatter nor stack. Use reduce.")
@@ -48,7 +47,7 @@ def reduce_(tensors: T, dims: Dimensions, reduction: str = "sum", scatter: bool 
     return tensors
 
 
-def to_mesh(tensors: T, mesh: "DeviceMesh | ProcMesh", stream: Stream | None = None) -> T:
+def to_mesh[T](tensors: T, mesh: DeviceMesh | ProcMesh, stream: Stream | None = None) -> T:
     """`Tensor.to_mesh`, for each tensor in a tuple, list or dict. Every rank gets a copy of a local one."""
 
     def move(tensor: Any) -> Any:
@@ -63,7 +62,7 @@ def to_mesh(tensors: T, mesh: "DeviceMesh | ProcMesh", stream: Stream | None = N
     return _each(tensors, move)
 
 
-def slice_mesh(tensors: T, **indices: Index) -> T:
+def slice_mesh[T](tensors: T, **indices: Index) -> T:
     """`Tensor.slice_mesh`, for each tensor in a tuple, list or dict."""
     return _each(tensors, lambda tensor: Sliced(tensor, indices))
 
@@ -75,7 +74,7 @@ class Sliced:
         check("slice_mesh", [tensor], any_stream=True)
         self._tensor, self._source = tensor, tensor._held.mesh.slice(**indices)
 
-    def to_mesh(self, mesh: "DeviceMesh | ProcMesh", stream: Stream | None = None) -> Any:
+    def to_mesh(self, mesh: DeviceMesh | ProcMesh, stream: Stream | None = None) -> Any:
         return transfer(self._tensor, self._source, as_device_mesh(mesh), stream)
 
     def __repr__(self) -> str:
@@ -182,7 +181,7 @@ def _refuse_grad(operation: str, tensor: torch.Tensor) -> None:
         raise misuse(operation, "REQUIRES_GRAD", explanation)
 
 
-def _each(tree: T, convert: Callable[[Any], Any]) -> T:
+def _each[T](tree: T, convert: Callable[[Any], Any]) -> T:
     """Plain values pass, such as None for a missing gradient. Other objects might hide tensors, so they are refused."""
 
     def one(leaf: Any) -> Any:

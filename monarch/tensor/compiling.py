@@ -6,7 +6,7 @@ import gc
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, ParamSpec, TypeVar, overload
+from typing import Any, overload
 
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
@@ -22,9 +22,6 @@ from monarch.tensor.operators import Define, Replay
 from monarch.tensor.outbox import Team
 from monarch.tensor.state import active
 from monarch.tensor.storage import Handle, Storage, check, misuse, storage_problem, wrap
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 _MOST_LOAD = 64
 """What a replay counts for at most, so that the client can be some way ahead of the ranks."""
@@ -156,7 +153,7 @@ class _Program:
             and all(_settings_of(used) == settings for used, settings in self.settings.items())
         )
 
-    def difference(self, other: "_Program") -> str | None:
+    def difference(self, other: _Program) -> str | None:
         """Where two recordings of one function part."""
         if self.captured != other.captured:
             return "it used other tensors from outside"
@@ -348,9 +345,9 @@ def _settings_of(used: Any) -> Any:
 
 
 @overload
-def compile(function: Callable[P, R], verify: bool = True) -> Callable[P, R]: ...
+def compile[**P, R](function: Callable[P, R], verify: bool = True) -> Callable[P, R]: ...
 @overload
-def compile(*, verify: bool = True) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+def compile[**P, R](*, verify: bool = True) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
 def compile(function: Any = None, verify: bool = True) -> Any:
     """Record a function's operations, and from then on have the ranks repeat them, without running its body.
 

@@ -84,7 +84,7 @@ class MeshMode(torch_hooks.Mode):
     __torch_dispatch__ = dispatch
 
 
-def upload(tensor: torch.Tensor, mesh: "DeviceMesh") -> Any:
+def upload(tensor: torch.Tensor, mesh: DeviceMesh) -> Any:
     """A copy of a local tensor on every rank of a mesh."""
     with torch_hooks.without_dispatch():
         layout, data = Layout.fresh(tensor), to_bytes(tensor.detach().cpu())
@@ -108,7 +108,7 @@ def rebind(tensor: Any, storage: Storage, layout: Layout) -> None:
 
 
 def _carry_out(
-    plan: Plan, mesh: "DeviceMesh", tensors: list[Any], reads: list[int], numbers: list[Any], is_plain: bool
+    plan: Plan, mesh: DeviceMesh, tensors: list[Any], reads: list[int], numbers: list[Any], is_plain: bool
 ) -> Any:
     made: list[Storage] = []
 
@@ -160,7 +160,7 @@ def _inference_as_for(tensor: torch.Tensor) -> contextlib.AbstractContextManager
     return contextlib.nullcontext() if is_same else torch.inference_mode(is_inference)
 
 
-def _mesh_for_factory(dispatching: FrameType) -> "DeviceMesh | None":
+def _mesh_for_factory(dispatching: FrameType) -> DeviceMesh | None:
     filename = dispatching.f_back.f_code.co_filename if dispatching.f_back else ""
     is_local = filename.startswith(torch_hooks.LOCAL_CODE) or (
         frames.is_runtime(filename) and filename not in _USERS_BEHALF

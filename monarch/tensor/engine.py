@@ -28,7 +28,7 @@ _SECONDS_AT_EXIT = 3.0
 
 storage_ids = itertools.count(ANSWER + 1)
 
-_engines: dict[tuple[tuple[str, ...], str], "Engine"] = {}
+_engines: dict[tuple[tuple[str, ...], str], Engine] = {}
 _creating = threading.RLock()
 
 

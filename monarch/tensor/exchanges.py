@@ -78,7 +78,7 @@ class Reduce(Action):
             for at, (layout, part) in enumerate(zip(self.results, parts, strict=True))
         ]
 
-    def _reduce(self, connection: "Connection", mine: torch.Tensor) -> torch.Tensor:
+    def _reduce(self, connection: Connection, mine: torch.Tensor) -> torch.Tensor:
         group, size = connection.handle, len(connection.members)
         op, dtypes = _NATIVE.get(self.reduction, (None, ()))
         if op is not None and mine.dtype in dtypes and not self.scatter:

@@ -29,7 +29,7 @@ class Action:
     writes: tuple[int, ...] = ()
     """Which of the storages that it reads it also changes. They are poisoned if it fails."""
 
-    def run(self, rank: "Interpreter", values: list[Any], extra: Any) -> Sequence[Any]:
+    def run(self, rank: Interpreter, values: list[Any], extra: Any) -> Sequence[Any]:
         """Returns a value for each output. It must raise if it needs a value that is a `Failure`."""
         raise NotImplementedError
 

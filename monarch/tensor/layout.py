@@ -14,7 +14,7 @@ from monarch.tensor import torch_hooks
 
 _GPU = torch.device("cuda", 0)
 
-_interned: "weakref.WeakValueDictionary[tuple[Any, ...], Layout]" = weakref.WeakValueDictionary()
+_interned: weakref.WeakValueDictionary[tuple[Any, ...], Layout] = weakref.WeakValueDictionary()
 
 
 class Layout:
@@ -32,7 +32,7 @@ class Layout:
     nbytes: int
     """How much storage it needs."""
 
-    def __new__(cls, *fields: Any) -> "Layout":
+    def __new__(cls, *fields: Any) -> Layout:
         self = _interned.get(fields)
         if self is None:
             self = super().__new__(cls)
@@ -45,7 +45,7 @@ class Layout:
         return self
 
     @classmethod
-    def fresh(cls, like: torch.Tensor) -> "Layout":
+    def fresh(cls, like: torch.Tensor) -> Layout:
         """For a storage of its own. It has the tensor's strides, unless those leave gaps or overlap."""
         if like.layout is not torch.strided or like.is_quantized or like.is_nested:
             raise NotImplementedError("Distributed tensors are dense: they cannot be sparse, quantized or nested.")
@@ -54,20 +54,20 @@ class Layout:
         return cls(like.dtype, _place(like.device), size, stride, 0, False, False, True)
 
     @classmethod
-    def contiguous(cls, size: Sequence[int], dtype: torch.dtype, device: torch.device) -> "Layout":
+    def contiguous(cls, size: Sequence[int], dtype: torch.dtype, device: torch.device) -> Layout:
         return cls(dtype, _place(device), tuple(size), _row_major(size), 0, False, False, True)
 
-    def like(self, view: torch.Tensor) -> "Layout":
+    def like(self, view: torch.Tensor) -> Layout:
         """The layout of a view of a tensor that has this one."""
         geometry = (tuple(view.shape), view.stride(), view.storage_offset(), view.is_conj(), view.is_neg())
         fields = (view.dtype, self.device, *geometry)
         return self if fields == self.fields[:-1] else type(self)(*fields, False)
 
-    def as_view(self) -> "Layout":
+    def as_view(self) -> Layout:
         """For a storage that was made in another layout."""
         return type(self)(*self.fields[:-1], False)
 
-    def as_bytes(self, count: int) -> "Layout":
+    def as_bytes(self, count: int) -> Layout:
         """Of the first bytes of its storage."""
         return self.contiguous((count,), torch.uint8, self.device).as_view()
 

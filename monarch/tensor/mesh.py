@@ -51,7 +51,7 @@ class DeviceMesh(MeshView):
     def ranks(self) -> dict[str, torch.Tensor]:
         return {label: self.rank(label) for label in self.extent}
 
-    def process_group(self, dims: Dimensions) -> "ProcessGroup":
+    def process_group(self, dims: Dimensions) -> ProcessGroup:
         """As an argument of a remote function, it becomes the group of the ranks that differ only in `dims`."""
         return ProcessGroup(self, self.labels(dims))
 

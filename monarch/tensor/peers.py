@@ -56,7 +56,7 @@ class Peers(Sink):
         on_gpu: bool,
         runs_users_code: bool = False,
         spoiled: dict[int, Failure] | None = None,
-    ) -> Iterator[list["Connection"]]:
+    ) -> Iterator[list[Connection]]:
         """Connections for collectives on these values. If one member raises within this, the others do.
 
         Users' code may leave out a collective, so after that, every member tells the others what it has issued.
@@ -130,7 +130,7 @@ class Peers(Sink):
 
     def _meet(
         self, meeting: Meeting, failure: Failure | None, on_gpu: bool, gpu: object, spoiled: dict[int, Failure]
-    ) -> "Connection":
+    ) -> Connection:
         from monarch.tensor import connection as connections  # It imports dynamo, which takes a second.
 
         members = leader, *others = meeting[0]
@@ -164,7 +164,7 @@ class Peers(Sink):
         assert known is not None
         return known
 
-    def _start(self, joined: dict[Meeting, "Connection"], runs_users_code: bool) -> None:
+    def _start(self, joined: dict[Meeting, Connection], runs_users_code: bool) -> None:
         with self._changed:
             self._running.update(joined)
             self._review()
@@ -173,7 +173,7 @@ class Peers(Sink):
         for connection in joined.values():
             connection.connect()
 
-    def _finish(self, joined: dict[Meeting, "Connection"]) -> None:
+    def _finish(self, joined: dict[Meeting, Connection]) -> None:
         for meeting, connection in joined.items():
             self._tell(meeting[0], meeting, _LEFT, (None, connection.ledger()))
         for meeting, connection in joined.items():
@@ -183,7 +183,7 @@ class Peers(Sink):
             if reason := self._find_doomed(meeting, connection, notes, [self._rank]):
                 raise RuntimeError(f"The function left a collective that could not complete: {reason}.")
 
-    def _cause(self, error: BaseException, joined: dict[Meeting, "Connection"]) -> Failure:
+    def _cause(self, error: BaseException, joined: dict[Meeting, Connection]) -> Failure:
         """An operation that was abandoned is blamed on whatever made another rank leave."""
 
         def cause() -> Poisoned | RankLost | None:
@@ -224,7 +224,7 @@ class Peers(Sink):
             self._changed.notify_all()
 
     def _find_doomed(
-        self, meeting: Meeting, connection: "Connection", notes: dict[int, Any], also_finished: Sequence[int] = ()
+        self, meeting: Meeting, connection: Connection, notes: dict[int, Any], also_finished: Sequence[int] = ()
     ) -> str | None:
         """`notes` are from the members that have left. A ledger that is out of date proves no less than it did."""
         waiting = self._notes.get((meeting, _WAITING), {})

@@ -71,7 +71,7 @@ class Plan:
     is_knowable: bool
     operator: Operator
 
-    def moved(self, tensors: list[Any]) -> "Plan":
+    def moved(self, tensors: list[Any]) -> Plan:
         """The plan for views that lie elsewhere in their storages, as the next batch of some data does."""
         plan = copy.copy(self)
         plan.code = dataclasses.replace(self.operator, inputs=tuple(tensor._layout for tensor in tensors)).encode()

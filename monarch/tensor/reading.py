@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -19,7 +19,6 @@ from monarch.tensor.storage import Handle, check
 if TYPE_CHECKING:
     from monarch.tensor.mesh import DeviceMesh
 
-T = TypeVar("T")
 
 NO_VALUE = (
     "A distributed tensor has a value on each rank, and none here. Fetch one with `monarch.inspect(tensor)`, "
@@ -28,7 +27,7 @@ NO_VALUE = (
 _CPU = torch.device("cpu")
 
 
-def fetch_shard(obj: T, shard: Mapping[str, int] | None = None, **coordinates: int) -> Future[T]:
+def fetch_shard[T](obj: T, shard: Mapping[str, int] | None = None, **coordinates: int) -> Future[T]:
     """A Future of `obj` with one rank's values, on the CPU, in place of its distributed tensors.
 
     `obj` is a tensor, or anything that holds some, such as a dict or a module. By default the rank is the first.
@@ -51,12 +50,12 @@ def fetch_shard(obj: T, shard: Mapping[str, int] | None = None, **coordinates: i
     return reply.then(lambda answer: slots.load(whole, load(answer)))
 
 
-def inspect(obj: T, shard: Mapping[str, int] | None = None, **coordinates: int) -> T:
+def inspect[T](obj: T, shard: Mapping[str, int] | None = None, **coordinates: int) -> T:
     """`fetch_shard`, and wait for it."""
     return fetch_shard(obj, shard, **coordinates).get()
 
 
-def team_at(mesh: "DeviceMesh", shard: Mapping[str, int] | None, coordinates: Mapping[str, int]) -> Team:
+def team_at(mesh: DeviceMesh, shard: Mapping[str, int] | None, coordinates: Mapping[str, int]) -> Team:
     """The one rank at these coordinates, or the first."""
     if shard is not None and not isinstance(shard, Mapping):
         raise TypeError(f"A shard is given by its coordinates in {mesh.extent}, as keywords or a dict, not {shard!r}.")
@@ -114,7 +113,7 @@ def scalar(tensor: Any, is_any: bool = False) -> Any:
 
 
 def _ask(
-    mesh: "DeviceMesh", team: Team, tensors: Sequence[Any]
+    mesh: DeviceMesh, team: Team, tensors: Sequence[Any]
 ) -> tuple[list[Future[Any]], Callable[[Any], list[torch.Tensor]]]:
     code, layouts = _fetch_of(tuple([tensor._layout for tensor in tensors]))
 

@@ -6,7 +6,7 @@ import hashlib
 import pkgutil
 import random
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+from typing import Any, overload
 
 from monarch.runtime import future as futures
 from monarch.runtime.calls import Combine
@@ -21,9 +21,6 @@ from monarch.tensor.dispatch import BYTES_AN_OPERATION
 from monarch.tensor.functions import Answer, Compute, Trial
 from monarch.tensor.outbox import Team
 from monarch.tensor.propagation import Prediction
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 Propagate = Callable[..., Any] | str | None
 
@@ -107,7 +104,7 @@ class _Call:
         return team or self.mesh.team
 
 
-class Remote(Endpoint[P, R], Generic[P, R]):
+class Remote[**P, R](Endpoint[P, R]):
     """A function that runs on the ranks. Calling it gives distributed tensors, and its adverbs give real values."""
 
     def __init__(self, function: Callable[P, R] | str, propagate: Propagate) -> None:
@@ -193,11 +190,11 @@ class Remote(Endpoint[P, R], Generic[P, R]):
 
 
 @overload
-def remote(function: Callable[P, R], *, propagate: Propagate = None) -> Remote[P, R]: ...
+def remote[**P, R](function: Callable[P, R], *, propagate: Propagate = None) -> Remote[P, R]: ...
 @overload
 def remote(function: str, *, propagate: Propagate = None) -> Remote[..., Any]: ...
 @overload
-def remote(*, propagate: Propagate = None) -> Callable[[Callable[P, R]], Remote[P, R]]: ...
+def remote[**P, R](*, propagate: Propagate = None) -> Callable[[Callable[P, R]], Remote[P, R]]: ...
 def remote(function: Any = None, *, propagate: Propagate = None) -> Any:
     """Make a function run on each rank, with that rank's own values for the distributed tensors that it is given.
 
@@ -207,7 +204,7 @@ def remote(function: Any = None, *, propagate: Propagate = None) -> Any:
     return functools.partial(Remote, propagate=propagate) if function is None else Remote(function, propagate)
 
 
-def call_on_shard_and_fetch(
+def call_on_shard_and_fetch[R](
     function: Callable[..., R] | str, /, *args: Any, shard: Mapping[str, int] | None = None, **kwargs: Any
 ) -> Future[R]:
     """Run a function on one rank, by default the first, for a Future of whatever it returns."""
@@ -224,7 +221,7 @@ def _combined(replies: list[Future[Any]], combine: Combine) -> Future[Any]:
     return futures.all_done(replies).then(lambda _: combine({at: reply.get() for at, reply in enumerate(replies)}))
 
 
-def _forward(reply: Future[R], port: Port[R]) -> None:
+def _forward[R](reply: Future[R], port: Port[R]) -> None:
     if isinstance(error := reply.exception(), Exception):
         port.exception(error)
     else:

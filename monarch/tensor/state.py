@@ -10,10 +10,10 @@ if TYPE_CHECKING:
 
 
 class State(threading.local):
-    mesh: "DeviceMesh | None" = None
-    stream: "Stream | None" = None
+    mesh: DeviceMesh | None = None
+    stream: Stream | None = None
     """None for the default stream."""
-    recording: "Recording | None" = None
+    recording: Recording | None = None
     coalescing = 0
     misuse = ""
     """The message of the latest one."""

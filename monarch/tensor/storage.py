@@ -25,17 +25,17 @@ class Storage:
     """None of the attributes below has been set, so an operation need not look at them."""
     dropped: str | None = None
     """Why it can no longer be used."""
-    aliases: "weakref.WeakSet[Storage] | tuple[()]" = ()
+    aliases: weakref.WeakSet[Storage] | tuple[()] = ()
     """Those that borrow it. A borrow also ends when nothing refers to it any more."""
     is_read_only = False
-    lender: "Storage | None" = None
+    lender: Storage | None = None
     known: torch.Tensor | None = None
     """Its one element, while that depends only on Python numbers, as an optimizer's count of steps does."""
 
     departures = 0
     """How often a tensor has left it for another storage or layout."""
 
-    def __init__(self, mesh: "DeviceMesh", stream: "Stream | None", nbytes: int, lender: "Storage | None" = None):
+    def __init__(self, mesh: DeviceMesh, stream: Stream | None, nbytes: int, lender: Storage | None = None):
         self.mesh, self.stream, self.nbytes = mesh, stream, nbytes
         if lender is None:
             self.id: int = next(storage_ids)
@@ -105,7 +105,7 @@ def _problem(tensor: Any, first: Any, is_written: bool, any_stream: bool) -> tup
     return storage_problem(storage, is_written, storage.stream if any_stream else active.stream)
 
 
-def storage_problem(storage: Storage, is_written: bool, stream: "Stream | None") -> tuple[str, str] | None:
+def storage_problem(storage: Storage, is_written: bool, stream: Stream | None) -> tuple[str, str] | None:
     if storage.dropped:
         return "DROPPED", f"cannot be used: {storage.dropped}."
     if storage.stream is not stream:

@@ -19,7 +19,7 @@ class Stream:
     def activate(self) -> Activation[Self]:
         return Activation("stream", as_held(self), self)
 
-    def borrow(self, tensor: torch.Tensor, mutable: bool = False) -> tuple[Any, "Borrow"]:
+    def borrow(self, tensor: torch.Tensor, mutable: bool = False) -> tuple[Any, Borrow]:
         """An alias of a tensor for use in this stream, and the borrow, which must be ended.
 
         Meanwhile, neither side may change the tensor. With `mutable` this side may, and the other may not read it.

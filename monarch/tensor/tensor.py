@@ -45,7 +45,7 @@ class Tensor(Handle):
         scatter: bool = False,
         mesh: None = None,
         out: torch.Tensor | None = None,
-    ) -> "Tensor":
+    ) -> Tensor:
         """Combine the values of the ranks along these dimensions of the mesh, or along all if none is given.
 
         `reduction` is sum, avg, product, min, max, band, bor, bxor, or stack, which adds a first axis for the ranks.
@@ -60,7 +60,7 @@ class Tensor(Handle):
         """`reduce`, in place."""
         return collectives.reduce_(self, dims, reduction, scatter, mesh)
 
-    def to_mesh(self, mesh: "DeviceMesh | ProcMesh", stream: Stream | None = None) -> "Tensor":
+    def to_mesh(self, mesh: DeviceMesh | ProcMesh, stream: Stream | None = None) -> Tensor:
         """Copy each rank's values to the rank that has the same coordinates in another slice of the procs."""
         result: Tensor = collectives.transfer(self, self.mesh, as_device_mesh(mesh), stream)
         return result

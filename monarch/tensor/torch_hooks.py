@@ -6,7 +6,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch._ops import OpOverload as OpOverload
@@ -14,9 +14,6 @@ from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
-
-T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., Any])
 
 _FAKING = "monarch-shapes"
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -50,7 +47,7 @@ class Mode(TorchDispatchMode):
         return False  # The wrapper that hides a mode from dynamo costs as much as the rest of an operation.
 
 
-def hidden_from_dynamo(function: F) -> F:
+def hidden_from_dynamo[F: Callable[..., Any]](function: F) -> F:
     """Keep `torch.compile` from tracing a function and all that it calls, at no cost to a call."""
     frames: Any = torch._C._dynamo.eval_frame
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
@@ -70,7 +67,7 @@ def lift_on_cpu(is_on: bool) -> None:
     torch._C._set_only_lift_cpu_tensors(is_on)
 
 
-def with_fakes(work: Callable[[contextlib.AbstractContextManager[Any]], T]) -> T:
+def with_fakes[T](work: Callable[[contextlib.AbstractContextManager[Any]], T]) -> T:
     """Give `work` a mode within which tensors have shapes and devices, but no data.
 
     It runs on a thread of its own. The caller's modes, such as autocast, do not apply there, and Ctrl-C cannot leave

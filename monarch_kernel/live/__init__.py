@@ -5,8 +5,6 @@ browser sends to a widget waits for the cell, so the browser does the filtering.
 channel, which is never blocked. Nothing more is imported until one of them is opened.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 

@@ -23,7 +23,7 @@ def serve(kernel: Any, answer: Callable[[str, dict[str, Any]], object]) -> None:
             senders, parts = kernel.session.feed_identities(frames, copy=False)
             is_ours = kernel.session.unpack(parts[1].bytes)["msg_type"] == REQUEST
             request = kernel.session.deserialize(parts, copy=False) if is_ours else None  # Checks the signature.
-        except (ValueError, TypeError, LookupError):
+        except ValueError, TypeError, LookupError:
             request = None  # ipykernel says what is wrong with it.
         if request is None:
             await process_others(frames)

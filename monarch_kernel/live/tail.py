@@ -29,7 +29,7 @@ class Filter(NamedTuple):
     is_regex: bool = False
 
     @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Filter":
+    def from_json(cls, fields: dict[str, Any]) -> Filter:
         return cls(*(fields[name] for name in _JSON_NAMES))
 
     def to_json(self) -> dict[str, Any]:

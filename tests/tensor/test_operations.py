@@ -195,7 +195,7 @@ def test_random_programs_match_plain_torch(shared_procs, seed):
         step = random_step(plain[0], chance)
         try:
             run_step(step, copy.deepcopy(plain[0]))
-        except (RuntimeError, IndexError):
+        except RuntimeError, IndexError:
             continue
         for each in plain:
             run_step(step, each)

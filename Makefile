@@ -1,9 +1,12 @@
 PYTHON ?= python3
+# For the benchmark alone: torchmonarch has no build for a later Python.
+TORCHMONARCH_PYTHON ?= python3.13
 
 BIN := .venv/bin
 IN_VENV := PATH="$(CURDIR)/$(BIN):$$PATH"
 INSTALLED := .venv/.installed
 PEERS_INSTALLED := .venv-peers/.installed
+TORCHMONARCH_INSTALLED := .venv-torchmonarch/.installed
 NODE_INSTALLED := labextension/node_modules/.package-lock.json
 BUNDLES := labextension/bundle monarch_kernel/live/bundle
 NOTEBOOK := notebooks/01_train_across_cells.ipynb
@@ -18,15 +21,15 @@ help:
 	@echo "make lab     Open that notebook in JupyterLab"
 	@echo "make test    Run the tests; ARGS='-n 3' runs them in three processes"
 	@echo "make lint    Check style, formatting and types"
-	@echo "make bench   Time Monarch Notebook beside its peers, which it installs in .venv-peers"
+	@echo "make bench   Time Monarch Notebook beside its peers, which it installs in .venv-peers and .venv-torchmonarch"
 	@echo "make setup   Only install into .venv, which the targets above do when they need to"
-	@echo "make clean   Remove both environments, builds and caches"
+	@echo "make clean   Remove the environments, builds and caches"
 	@echo
-	@echo "With Node 20.19 or newer, after a change to labextension/:"
+	@echo "With Node 26 or newer, after a change to labextension/:"
 	@echo "make labextension        Build the bundles of the JupyterLab panel and the log widget"
 	@echo "make labextension-check  Check its formatting and types, and that the committed bundles are current"
 	@echo
-	@echo "PYTHON=python3.12 chooses the Python (3.11 or newer) for a new environment."
+	@echo "PYTHON=python3.15 chooses the Python (3.15 or newer) for a new environment."
 	@echo "ARGS='...' passes options to lab, test and bench."
 
 setup: $(INSTALLED)
@@ -45,8 +48,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(INSTALLED) $(PEERS_INSTALLED)
-	$(BIN)/python -m benchmarks.run --peers .venv-peers/bin/python --plot docs/images/performance.png $(ARGS)
+bench: $(INSTALLED) $(PEERS_INSTALLED) $(TORCHMONARCH_INSTALLED)
+	$(BIN)/python -m benchmarks.run --peers .venv-peers/bin/python --torchmonarch .venv-torchmonarch/bin/python \
+		--plot docs/images/performance.png $(ARGS)
 
 labextension: $(NODE_INSTALLED) | $(INSTALLED)
 	$(IN_VENV) npm --prefix labextension run build
@@ -59,7 +63,7 @@ labextension-check: labextension
 
 clean:
 	rm -rf labextension/lib labextension/node_modules
-	rm -rf .venv .venv-peers dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .venv .venv-peers .venv-torchmonarch dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
 	find . -name __pycache__ -type d -prune -exec rm -rf {} +
 
 # An editable install copies the panel's bundle, so a new one is installed again.
@@ -71,14 +75,18 @@ $(NODE_INSTALLED): labextension/package-lock.json
 	npm --prefix labextension ci --ignore-scripts
 
 $(PEERS_INSTALLED): benchmarks/peers.txt pyproject.toml | .venv-peers/bin/pip
-	.venv-peers/bin/python -m pip install $(TORCH)
-	.venv-peers/bin/python -m pip install -r benchmarks/peers.txt
+	.venv-peers/bin/python -m pip install $(TORCH) -r benchmarks/peers.txt
+	@touch $@
+
+$(TORCHMONARCH_INSTALLED): pyproject.toml
+	$(TORCHMONARCH_PYTHON) -m venv .venv-torchmonarch
+	.venv-torchmonarch/bin/python -m pip install $(TORCH) torchmonarch==0.7.0 psutil
 	@touch $@
 
 # pip is the last thing that venv writes, so a half-made environment is made again.
 .venv/bin/pip .venv-peers/bin/pip: %/bin/pip:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
-		echo "Python 3.11 or newer is needed, but '$(PYTHON) --version' says: $$($(PYTHON) --version 2>&1)"; \
-		echo "Name another one, as in: make $(MAKECMDGOALS) PYTHON=python3.12"; \
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 15))' 2>/dev/null || { \
+		echo "Python 3.15 or newer is needed, but '$(PYTHON) --version' says: $$($(PYTHON) --version 2>&1)"; \
+		echo "Name another one, as in: make $(MAKECMDGOALS) PYTHON=python3.15"; \
 		exit 1; } >&2
 	$(PYTHON) -m venv $*

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from benchmarks.workspace import OUR_INTERPRETER, Interpreter
 
-SHARED_PACKAGES = ["torch", "ipykernel", "ipython", "pyzmq"]
-PEER_PACKAGES = ["ipyparallel", "jupyter-distributed", "torchmonarch"]
+SHARED_PACKAGES = ["Python", "torch", "ipykernel", "ipython", "pyzmq"]
+PEER_PACKAGES = ["ipyparallel", "jupyter-distributed"]
 
 _PRINT_VERSIONS = """
 import importlib.metadata, json, platform
@@ -19,16 +19,18 @@ print(json.dumps({"Python": platform.python_version(), **versions}))
 """
 
 
-def describe(peers: Interpreter | None) -> list[str]:
+def describe(peers: Interpreter | None, torchmonarch: Interpreter | None) -> list[str]:
     cpu = _search("/proc/cpuinfo", r"model name\s*: (.+)") or platform.machine()
     huge_pages = _search("/sys/kernel/mm/transparent_hugepage/enabled", r"\[(\w+)\]") or "unavailable"
     facts = [
         f"Machine: {len(os.sched_getaffinity(0))} cores, {cpu}",
         f"Transparent huge pages: {huge_pages} (the tensor targets assume always or madvise)",
-        f"Ours: {_versions(OUR_INTERPRETER, ['monarch-notebook'])}",
+        f"Ours: {_versions(OUR_INTERPRETER, ['monarch-notebook', *SHARED_PACKAGES])}",
     ]
     if peers:
-        facts.append(f"Peers: {_versions(peers, PEER_PACKAGES)}")
+        facts.append(f"Notebook peers: {_versions(peers, PEER_PACKAGES + SHARED_PACKAGES)}")
+    if torchmonarch:
+        facts.append(f"Actor peer: {_versions(torchmonarch, ['torchmonarch', 'Python', 'torch'])}")
     return facts
 
 
@@ -42,5 +44,4 @@ def _search(path: str, pattern: str) -> str | None:
 
 def _versions(interpreter: Interpreter, packages: list[str]) -> str:
     installed = json.loads(subprocess.check_output([interpreter.executable, "-I", "-c", _PRINT_VERSIONS]))
-    names = [*packages, "Python", *SHARED_PACKAGES]
-    return ", ".join(f"{name} {installed.get(name, '(not installed)')}" for name in names)
+    return ", ".join(f"{name} {installed.get(name, '(not installed)')}" for name in packages)

@@ -20,20 +20,22 @@ SECTIONS = {
     "logs": logs.section,
     "widget": widget.section,
 }
+BESIDE_TORCHMONARCH = ("actors", "tensors", "clusters")
 
 
 def main() -> None:
     options = _parse_arguments()
     if sys.platform != "linux":
         sys.exit("The benchmarks need Linux, where proportional memory use can be measured.")
-    print(report.bullets([*machine.describe(options.peers), f"Rounds: {options.rounds}, medians shown"]))
+    facts = machine.describe(options.peers, options.torchmonarch)
+    print(report.bullets([*facts, f"Rounds: {options.rounds}, medians shown"]))
     results = []
     for name in [options.only] if options.only else SECTIONS:
-        section = SECTIONS[name](options.peers)
+        section = SECTIONS[name](options.torchmonarch if name in BESIDE_TORCHMONARCH else options.peers)
         rounds = measure_rounds(name, section, min(options.rounds, section.most_rounds or options.rounds))
         print(f"\n{report.render(section, rounds)}", flush=True)
         results.append((section, rounds))
-    if options.plot and options.peers and not options.only:
+    if options.plot and options.peers and options.torchmonarch and not options.only:
         plot.draw(results, options.plot)
         print(f"The plot is in {options.plot}", file=sys.stderr)
 
@@ -57,8 +59,9 @@ def _parse_arguments() -> argparse.Namespace:
         "--peers",
         type=_interpreter,
         metavar="PYTHON",
-        help="an interpreter that has torch and benchmarks/peers.txt; without it, only ours is timed",
+        help="an interpreter that has torch and benchmarks/peers.txt; without it, those peers are not timed",
     )
+    parser.add_argument("--torchmonarch", type=_interpreter, metavar="PYTHON", help="the same, for torchmonarch")
     parser.add_argument("--rounds", type=int, default=3, metavar="N", help="rounds per subject (default: 3)")
     parser.add_argument("--only", choices=list(SECTIONS), help="time one section")
     parser.add_argument("--plot", type=Path, metavar="PNG", help="where a whole run with peers draws its plot")

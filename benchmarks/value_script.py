@@ -201,7 +201,7 @@ def time_copy(kind: str) -> dict[str, float]:
     spares, whole = list(map(torch.empty_like, sources)), list(map(checksum, sources))
     seconds = median_seconds(
         lambda: [spare.zero_() for spare in spares],
-        lambda: list(map(torch.Tensor.copy_, spares, sources)),
+        lambda: list(map(torch.Tensor.copy_, spares, sources, strict=True)),
         lambda copies: list(map(checksum, copies)) == whole,
     )
     return {f"{work} {kind}": seconds for work in ("push", "pull", "scatter")}

@@ -6,24 +6,10 @@ mesh.run("x = torch.ones(2) * rank * lr; dist.all_reduce(x)")
 mesh.pull("x", ranks=0)
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
-
 from monarch_kernel.errors import MonarchError, RemoteError
 
-if TYPE_CHECKING:
-    from monarch_kernel.mesh import Mesh
-    from monarch_kernel.session import attach, current, start, use
+# Most of the `monarch` command does without the runtime.
+lazy from monarch_kernel.mesh import Mesh
+lazy from monarch_kernel.session import attach, current, start, use
 
 __all__ = ["Mesh", "MonarchError", "RemoteError", "attach", "current", "start", "use"]
-
-if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        """The runtime is loaded on first use, since most of the `monarch` command does without it."""
-        if name not in __all__:
-            raise AttributeError(f"module 'monarch_kernel' has no attribute {name!r}")
-        return getattr(importlib.import_module("monarch_kernel.session"), name)
-
-    def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})

@@ -1,13 +1,24 @@
-"""The `monarch` command. Each subcommand imports what it needs, so that the others do not wait for that."""
+"""The `monarch` command. Its imports are lazy, so that no subcommand waits for what another needs."""
 
 import sys
 from typing import Any
+lazy import json
+lazy import tempfile
+lazy from importlib import resources
+lazy from pathlib import Path
 
 import click
+lazy from jupyter_client.kernelspec import KernelSpecManager
 
 import monarch
 from monarch.links.endpoint import DEFAULT_PORT, Endpoint
 from monarch_kernel.errors import MonarchError
+lazy from monarch.hosts.interfaces import LOOPBACK
+lazy from monarch.hosts.worker import Worker
+lazy from monarch.links import key
+lazy from monarch.logs import catalog, query
+lazy from monarch_kernel import debugging, doctor, head_start, logs, registry, repl, session, tables
+lazy from monarch_kernel.link import Link
 
 
 class _Commands(click.Group):
@@ -26,19 +37,15 @@ def main() -> None:
     """Distributed PyTorch, interactively."""
 
 
-@main.command()
+@main.command("repl")
 @click.option("-n", "size", type=int, metavar="N", help="Start a mesh of N ranks.")
 @click.option("--attach", metavar="NAME", help="Join a mesh that is running.")
-def repl(size: int | None, attach: str | None) -> None:
+def open_repl(size: int | None, attach: str | None) -> None:
     """Open an IPython prompt with the magics loaded."""
     if size is not None and attach is not None:
         raise click.UsageError("-n starts a mesh and --attach joins one. Give only one of them.")
     if attach is None:
-        from monarch_kernel import head_start
-
         head_start.for_repl(size)
-    from monarch_kernel import repl
-
     repl.run(size, attach)
 
 
@@ -46,16 +53,12 @@ def repl(size: int | None, attach: str | None) -> None:
 @click.argument("name", required=False)
 def debug(name: str | None) -> None:
     """Debug the ranks of a running script or notebook. NAME is needed only if there are several."""
-    from monarch_kernel import debugging
-
     debugging.run(name)
 
 
 @main.command()
 def ps() -> None:
     """List your meshes on this machine."""
-    from monarch_kernel import registry, tables
-
     click.echo(tables.mesh_table(registry.live()))
 
 
@@ -69,9 +72,6 @@ def ps() -> None:
 @click.option("--times", is_flag=True, help="Show when each line was written.")
 def show_logs(name: str | None, follow: bool, times: bool, **filters: str | None) -> None:
     """Print the log of a mesh or script, running or ended. Without NAME, list the logs."""
-    from monarch.logs import catalog, query
-    from monarch_kernel import logs, tables
-
     if name is None:
         if follow or any(filters.values()):
             raise click.UsageError("Name the log. `monarch logs` lists them.")
@@ -88,9 +88,6 @@ def show_logs(name: str | None, follow: bool, times: bool, **filters: str | None
 @click.argument("name")
 def stacks(name: str) -> None:
     """Show where each rank of a mesh is, without disturbing it."""
-    from monarch_kernel import registry
-    from monarch_kernel.link import Link
-
     link = Link(registry.find(name))
     click.echo(link.answer(link.coordinator.stacks.call_one()))
 
@@ -99,8 +96,6 @@ def stacks(name: str) -> None:
 @click.argument("name")
 def stop(name: str) -> None:
     """End a mesh. Its variables are lost."""
-    from monarch_kernel import session
-
     click.echo(f"Stopped {session.stop(name)}.")
 
 
@@ -112,10 +107,6 @@ def stop(name: str) -> None:
 @click.option("--timeout-sec", type=click.FloatRange(0, min_open=True), help="End after this long with no client.")
 def worker(addr: str | None, port: int, timeout_sec: float | None) -> None:
     """Offer this host to notebooks and scripts that have your key."""
-    from monarch.hosts.interfaces import LOOPBACK
-    from monarch.hosts.worker import Worker
-    from monarch.links import key
-
     try:
         wanted = Endpoint(LOOPBACK, port) if addr is None else Endpoint.parse(addr)
         serving = Worker(key.load(), timeout_sec)
@@ -128,11 +119,9 @@ def worker(addr: str | None, port: int, timeout_sec: float | None) -> None:
     serving.serve()
 
 
-@main.command()
-def doctor() -> None:
+@main.command("doctor")
+def check_installation() -> None:
     """Check the installation, by starting a mesh and using it."""
-    from monarch_kernel import doctor
-
     sys.exit(0 if doctor.run() else 1)
 
 
@@ -142,13 +131,6 @@ def doctor() -> None:
 @click.option("--name", default="monarch", show_default=True, help="To have one for each environment.")
 def install_kernel(sys_prefix: bool, prefix: str | None, name: str) -> None:
     """Offer this environment's Monarch kernel to a Jupyter that is installed elsewhere."""
-    import json
-    import tempfile
-    from importlib import resources
-    from pathlib import Path
-
-    from jupyter_client.kernelspec import KernelSpecManager
-
     spec = json.loads(resources.files("monarch_kernel").joinpath("kernel.json").read_text())
     spec["argv"][0] = sys.executable
     if name != "monarch":

@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Callable, Coroutine, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from monarch.hosts.client import host_client
 from monarch.hosts.proc_mesh import ProcMesh
@@ -37,9 +37,8 @@ from monarch_kernel.protocol import (
     Report,
     Request,
 )
-
-if TYPE_CHECKING:
-    from monarch_kernel.rank import Rank
+lazy from monarch_kernel import crew, foreman, inspection
+lazy from monarch_kernel.rank import Rank
 
 _DEATHS_TOGETHER_SECONDS = 0.05
 _HOST_SECONDS = 1.0
@@ -64,8 +63,6 @@ class Coordinator(Actor):
     @concurrent_endpoint
     async def start(self, origin: Origin, adopted: tuple[str, ...]) -> None:
         """Start ranks in an environment, or put them on existing procs."""
-        from monarch_kernel import crew, foreman, inspection
-
         self._record(coordinator=ProcessId.of(os.getpid()))
         self._crew = crew.Crew(self._spec, self._feed.take, self._on_death)
         self._foreman = foreman.Foreman(self._crew, self._feed)

@@ -4,7 +4,6 @@ import contextlib
 import os
 import time
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from monarch.logs import store
 from monarch.logs.catalog import Log
@@ -12,9 +11,7 @@ from monarch.runtime import columns
 from monarch.runtime.messages import VERSION
 from monarch.runtime.shape import Extent, Point
 from monarch_kernel.registry import Record
-
-if TYPE_CHECKING:  # `monarch ps` would otherwise load the whole runtime.
-    from monarch_kernel.protocol import MeshInfo, RankStatus
+lazy from monarch_kernel.protocol import MeshInfo, RankStatus  # `monarch ps` does without the runtime.
 
 
 def describe_sizes(extent: Extent | Mapping[str, int]) -> str:

@@ -18,7 +18,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from monarch.hosts import environment, family, observe, protocol
 from monarch.hosts.servers import ForkServer
@@ -38,9 +38,7 @@ from monarch.runtime.messages import (
 )
 from monarch.runtime.screening import require_well_formed
 from monarch.runtime.transport import Transport
-
-if TYPE_CHECKING:
-    from monarch.hosts.home import Home
+lazy from monarch.hosts.home import Home
 
 logger = logging.getLogger("monarch")
 
@@ -171,8 +169,6 @@ class Agent:
         if type(message) is not messages.Relay:  # Each call to another host is one, and it is only passed on.
             require_well_formed(message)
         if not self._home and type(message) not in self._handlers:  # Most agents never need it, and start sooner.
-            from monarch.hosts.home import Home
-
             self._home = Home(self._transport, self._selector, self._handle, self._watch_elsewhere)
             self._handlers |= self._home.handlers
         self._handlers[type(message)](message)

@@ -32,10 +32,7 @@ def disown_finalizers() -> None:
 
 def forget_lookups() -> None:
     """In a fork server: evicting a name from CPython's method cache writes to it, and so would unshare its page."""
-    if sys.version_info >= (3, 13):
-        sys._clear_internal_caches()
-    else:
-        sys._clear_type_cache()
+    sys._clear_internal_caches()
 
 
 def exit_proc() -> NoReturn:

@@ -5,7 +5,7 @@ import logging
 import math
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self
+from typing import Any, NoReturn, Protocol, Self
 
 from monarch.hosts import limits
 from monarch.hosts.change import Change
@@ -22,10 +22,7 @@ from monarch.runtime.node import local_node
 from monarch.runtime.port import Port
 from monarch.runtime.serialize import Payload, dump
 from monarch.runtime.shape import ONE_PLACE, Extent, MeshView, Point, Shape
-
-if TYPE_CHECKING:
-    from monarch.hosts.host_mesh import HostMesh
-
+lazy from monarch.hosts.host_mesh import HostMesh  # Which is built on this module.
 
 _STOPPED = "`ProcMesh` has already been stopped"
 
@@ -85,8 +82,6 @@ class ProcMesh(MeshView, Creation):
     def host_mesh(self) -> HostMesh:
         if len(self) != 1:
             raise NotImplementedError("host_mesh is only for a mesh of one proc. Slice this one first.")
-        from monarch.hosts.host_mesh import HostMesh  # Which is built on this class.
-
         agent = addresses.agent_of(self.addresses[0])
         return HostMesh(ONE_PLACE, (agent,) if agent else ())
 

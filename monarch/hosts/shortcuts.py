@@ -52,7 +52,7 @@ def resolving_folders_once() -> Iterator[None]:
         folder, name = os.path.split(path)
         return os.path.join(resolve_folder(folder), name)
 
-    os.path.realpath = realpath  # type: ignore[assignment]
+    os.path.realpath = realpath
     try:
         yield
     finally:

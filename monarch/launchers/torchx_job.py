@@ -8,6 +8,7 @@ from typing import Any
 
 from torchx import specs
 from torchx.runner import get_runner
+lazy from kubernetes import client
 
 from monarch.launchers.launcher import FAILED, STATE, Needs, worker_command
 
@@ -61,8 +62,6 @@ def plan(runner: Any, scheduler: str, hosts: int, needs: Needs) -> Any:
 
 def _mount_key(pod: Any, secret: str) -> None:
     """TorchX has no mount for a secret."""
-    from kubernetes import client
-
     pod.volumes.append(client.V1Volume(name="monarch-key", secret=client.V1SecretVolumeSource(secret_name=secret)))
     for container in pod.containers:
         container.volume_mounts.append(client.V1VolumeMount(name="monarch-key", mount_path=_KEY_FOLDER, read_only=True))

@@ -17,6 +17,7 @@ from monarch.logs.terminal import write
 from monarch.logs.trim import Allowance, Shown, Trimmer, where_in_log
 from monarch.runtime.messages import Output
 from monarch.runtime.queues import get_within
+lazy from monarch.logs.similar import Summary
 
 
 def join(shown: Iterable[Shown]) -> list[tuple[int, str]]:
@@ -52,8 +53,6 @@ class MeshOutput:
         if not is_streamed:
             self._muted.update(ranks)
         elif window:
-            from monarch.logs.similar import Summary
-
             self._summarized.update(ranks)
             self._summaries = {descriptor: Summary() for descriptor in self._mergers}
             self._window, self._window_ends = window, time.monotonic() + window

@@ -11,6 +11,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+lazy from torch.multiprocessing.reductions import reduce_tensor
+
 from monarch.rdma.region import Region
 from monarch.runtime import future as futures
 from monarch.runtime.context import current_owner
@@ -101,8 +103,6 @@ class Lender(Sink):
 
 def _share(tensor: Any) -> Any:
     """A function, with its arguments, that maps a CUDA tensor into another process of this host."""
-    from torch.multiprocessing.reductions import reduce_tensor
-
     return reduce_tensor(tensor)
 
 

@@ -2,14 +2,12 @@
 
 import ctypes
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+lazy import torch
 
 from monarch.runtime import memory
-
-if TYPE_CHECKING:
-    import torch
 
 
 class Region:
@@ -45,27 +43,25 @@ class Region:
         if self.tensor is None or not self.tensor.is_cuda:
             return None
         self.address()
-        sys.modules["torch"].cuda.synchronize(self.tensor.device)
+        torch.cuda.synchronize(self.tensor.device)
         return self.tensor
 
     def read(self) -> memoryview:
         """The bytes on the CPU, where they are not copied. The view is good for as long as the region."""
         if (tensor := self.on_gpu()) is not None:
-            return memoryview(tensor.cpu().numpy())  # type: ignore[arg-type]
+            return memoryview(tensor.cpu().numpy())
         return memory.view_at(self.address(), self.size)
 
     def write(self, data: memoryview) -> None:
         """Fill the start of the region."""
         source = np.frombuffer(data, np.uint8)
         if (tensor := self.on_gpu()) is not None:
-            tensor[: len(source)].copy_(sys.modules["torch"].from_numpy(source))
+            tensor[: len(source)].copy_(torch.from_numpy(source))
         else:
             ctypes.memmove(self.address(), source.ctypes.data, len(source))
 
 
 def _bytes_of(tensor: Any, role: str) -> torch.Tensor:
-    import torch
-
     if tensor.layout is not torch.strided or tensor.is_quantized or not (tensor.is_cpu or tensor.is_cuda):
         raise ValueError(f"{role} must be a dense tensor on the CPU or a CUDA device.")
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:

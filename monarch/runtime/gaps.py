@@ -6,6 +6,8 @@ It copies with NumPy, since an active mesh would take a torch operation for its 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+lazy import numpy
+
 Dims = tuple[int, ...]
 
 ALIGNMENT = 64
@@ -46,8 +48,6 @@ class Layout(NamedTuple):
         return False
 
     def array_in(self, memory: memoryview, origin: int) -> Any:
-        import numpy
-
         axes, element = self.axes()[::-1], f"u{self.width}" if self.width <= 8 else f"V{self.width}"
         shape, steps = [self.size[axis] for axis in axes], [self.stride[axis] * self.width for axis in axes]
         return numpy.ndarray(shape, element, memory, self.start - origin, steps)
@@ -59,8 +59,6 @@ def aligned(size: int) -> int:
 
 def are_apart(layouts: Sequence[Layout], memory: memoryview, origin: int) -> bool:
     """Whether no two elements share a byte. Those that did would come apart in a copy."""
-    import numpy
-
     if any(layout.may_overlap_itself() for layout in layouts):
         return False
     reaching: list[tuple[int, Layout]] = []
@@ -71,7 +69,7 @@ def are_apart(layouts: Sequence[Layout], memory: memoryview, origin: int) -> boo
             return False
         for _, other in reaching:
             arrays = layout.array_in(memory, origin), other.array_in(memory, origin)
-            if numpy.may_share_memory(*arrays, max_work=_MOST_WORK_A_PAIR):  # type: ignore[arg-type]
+            if numpy.may_share_memory(*arrays, max_work=_MOST_WORK_A_PAIR):
                 return False
         reaching.append((layout.start + layout.extent(), layout))
     return True

@@ -6,13 +6,12 @@ Nothing here imports torch until a tensor arrives.
 """
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy import torch
 
 from monarch.runtime import gaps, memory
 from monarch.runtime.gaps import Dims, Layout
-
-if TYPE_CHECKING:
-    import torch
 
 _GAPS_FROM = 64 << 10
 _WITHOUT_GAPS = -1
@@ -27,8 +26,6 @@ class Span:
 
     @classmethod
     def allocate(cls, start: int, size: int) -> Span:
-        import torch
-
         storage = torch.UntypedStorage(size, device="cpu")
         memory.prefer_huge_pages(storage.data_ptr(), size)
         return cls(storage, start, start + size, origin=start)
@@ -41,8 +38,6 @@ class Span:
     def on(self, device: str) -> torch.UntypedStorage:
         """The storage of a span that has arrived, moved to its device the first time."""
         if device != "cpu" and self.storage.device.type == "cpu":
-            import torch
-
             self.storage = torch.UntypedStorage(self.storage.nbytes(), device=device).copy_(self.storage)
         return self.storage
 
@@ -138,8 +133,6 @@ def _tensor(
     stride: Dims,
     requires_grad: bool,
 ) -> torch.Tensor:
-    import torch
-
     if span is None:
         return torch.empty_strided(size, stride, dtype=dtype, device=device, requires_grad=requires_grad)
     if span.start == _WITHOUT_GAPS:
@@ -150,15 +143,11 @@ def _tensor(
 
 
 def _parameter(*description: Any) -> torch.Tensor:
-    import torch
-
     tensor = _tensor(*description)
     return torch.nn.Parameter(tensor, tensor.requires_grad)
 
 
 def _storage(span: Span, device: str, dtype: torch.dtype | None) -> Any:
-    import torch
-
     if dtype is None:
         return span.on(device)
     return torch.TypedStorage(wrap_storage=span.on(device), dtype=dtype, _internal=True)

@@ -111,7 +111,7 @@ def _reduce_all(tensors: list[Any], dims: Dimensions, reduction: str, scatter: b
         own.engine.introduce_ranks()
         made = [Storage(own, active.stream, layout.nbytes) for layout in layouts]
         own.engine.issue(own.team, code, [each._held.id for each in bucket], [each.id for each in made], None, _LOAD)
-        yield from map(wrap, made, layouts)
+        yield from map(wrap, made, layouts, strict=True)
 
 
 def transfer(tensor: Any, source: DeviceMesh, mesh: DeviceMesh, stream: Stream | None) -> Any:

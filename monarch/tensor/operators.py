@@ -105,7 +105,7 @@ class Operator(Action):
                 actual = f"a {result.dtype} tensor of shape {tuple(result.shape)}"
                 raise RuntimeError(f"torch predicted that {self.name} gives {layout}, but it gave {actual}.")
             conformed.append(result)  # Later results may be scratch for the backward pass, of any shape.
-        self._is_exact = all(map(operator.is_, conformed, results))
+        self._is_exact = all(map(operator.is_, conformed, results, strict=True))
         return conformed
 
 

@@ -10,7 +10,7 @@ import contextlib
 import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch.distributed as dist
 
@@ -19,9 +19,7 @@ from monarch.runtime.node import Sink, local_node
 from monarch.runtime.port import Port
 from monarch.runtime.serialize import Payload
 from monarch.tensor.failure import Failure, Poisoned, RankLost, first_failure
-
-if TYPE_CHECKING:
-    from monarch.tensor.connection import Connection
+lazy from monarch.tensor.connection import Connection, choose_place, serve_store  # It imports dynamo, which is slow.
 
 Members = tuple[int, ...]
 Meeting = tuple[Members, int]
@@ -131,8 +129,6 @@ class Peers(Sink):
     def _meet(
         self, meeting: Meeting, failure: Failure | None, on_gpu: bool, gpu: object, spoiled: dict[int, Failure]
     ) -> Connection:
-        from monarch.tensor import connection as connections  # It imports dynamo, which takes a second.
-
         members = leader, *others = meeting[0]
         known = self._connections.get((members, on_gpu))
         if known is None:
@@ -146,8 +142,8 @@ class Peers(Sink):
             failure, place = first_failure(failures), None
             if not (failure or all(are_connected)):
                 try:
-                    self._store = self._store or connections.serve_store()
-                    place = connections.choose_place(self._store, meeting, gpus)
+                    self._store = self._store or serve_store()
+                    place = choose_place(self._store, meeting, gpus)
                 except (OSError, RuntimeError) as error:
                     failure = self._failure_of(error)
             self._tell(others, meeting, _VERDICT, (failure, place, all_spoiled))
@@ -160,7 +156,7 @@ class Peers(Sink):
         if place:
             if known:
                 known.close()
-            known = self._connections[members, on_gpu] = connections.Connection(members, self._rank, place)
+            known = self._connections[members, on_gpu] = Connection(members, self._rank, place)
         assert known is not None
         return known
 

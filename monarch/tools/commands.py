@@ -5,6 +5,8 @@ import importlib.util
 import re
 from datetime import timedelta
 
+lazy from torchx.runner import get_runner
+
 from monarch.launchers import slurm
 from monarch.launchers.torchx import INSTALL
 from monarch.tools.mesh_spec import AppState, MeshSpec, ServerSpec
@@ -53,8 +55,6 @@ def _from_slurm(job_id: str) -> ServerSpec | None:
 def _from_torchx(handle: str, scheduler: str, name: str) -> ServerSpec | None:
     if not importlib.util.find_spec("torchx"):
         raise RuntimeError(INSTALL)
-    from torchx.runner import get_runner
-
     with get_runner() as runner:
         if (status := runner.status(handle)) is None:
             return None

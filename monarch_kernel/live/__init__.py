@@ -6,13 +6,16 @@ channel, which is never blocked. Nothing more is imported until one of them is o
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy from IPython.display import display
 
 from monarch_kernel.live import control
-
-if TYPE_CHECKING:
-    from monarch.logs.catalog import Log
-    from monarch_kernel.mesh import Mesh
+lazy from monarch.logs.catalog import Log
+lazy from monarch_kernel.live import panel
+lazy from monarch_kernel.live.tail import Filter
+lazy from monarch_kernel.live.widget import LogWidget
+lazy from monarch_kernel.mesh import Mesh
 
 __all__ = ["serve_panel", "show_logs"]
 
@@ -27,11 +30,6 @@ def show_logs(
     pattern: str | None,
 ) -> None:
     """Display the log widget, with these as its first filters. `mesh` is None if it has ended."""
-    from IPython.display import display
-
-    from monarch_kernel.live.tail import Filter
-    from monarch_kernel.live.widget import LogWidget
-
     chosen = Filter(None if ranks is None else sorted(ranks), level, None, cell, pattern or "", bool(pattern))
     display(LogWidget(log, mesh, chosen))
 
@@ -43,6 +41,4 @@ def serve_panel(shell: Any) -> None:
 
 
 def _answer_panel(action: str, parameters: dict[str, Any]) -> object:
-    from monarch_kernel.live import panel
-
     return panel.answer(action, parameters)

@@ -64,7 +64,7 @@ def test_views_and_tied_weights_stay_tied_and_can_be_resized(keeper, size):
     base, weight = torch.arange(size * 2.0), torch.nn.Parameter(torch.ones(3))
     sent = [base[3:], base.view(2, -1).t(), weight, weight.detach()]
     tail, transposed, parameter, detached = arrived = round_trip(keeper, sent)
-    assert all(map(torch.equal, arrived, sent))
+    assert all(map(torch.equal, arrived, sent, strict=True))
     tail[0] = detached[0] = -1
     assert transposed[3, 0] == parameter[0] == -1
     assert type(parameter) is torch.nn.Parameter
@@ -132,7 +132,7 @@ def test_a_view_with_gaps_stays_tied_to_others_of_its_storage(keeper):
 def test_the_parts_of_a_scatter_cost_what_they_hold(data):
     for whole in ([data[:, :-1], data[:, -1]], [data[:3000], data[3000:]]):
         parts = [each[:200] for each in whole]
-        assert all(map(torch.equal, as_received(parts), parts))
+        assert all(map(torch.equal, as_received(parts), parts, strict=True))
         assert size_sent(parts) < 1.1 * sum(part.nbytes for part in parts)
 
 

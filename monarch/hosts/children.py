@@ -14,7 +14,7 @@ import threading
 import weakref
 from collections import ChainMap
 from collections.abc import Collection
-from multiprocessing import reduction
+from multiprocessing import forkserver, reduction
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.process import BaseProcess
 from types import FunctionType, ModuleType
@@ -22,23 +22,42 @@ from typing import Any, BinaryIO, NoReturn
 
 import cloudpickle
 
-from monarch.runtime import definitions
+from monarch.runtime import definitions, frames
 from monarch.runtime.serialize import Call
 
 _plain_dump = reduction.dump
 
 # A child's end must stay open here until the child has started.
 _childrens_ends: weakref.WeakKeyDictionary[BaseProcess, Connection] = weakref.WeakKeyDictionary()
+_preloaded: list[str] = []
 
 
 def install() -> None:
     reduction.dump = _dump  # type: ignore[assignment]
+    forkserver.set_forkserver_preload(_preloaded)  # It is filled later, and the user's own call replaces it.
+
+
+def _libraries_in_use() -> list[str]:
+    """multiprocessing's fork server imports a script, so that each child need not import its libraries again.
+
+    The user's own modules are left out, as the server would keep them past an edit.
+    """
+    names = {"torch": None}
+    for value in list(vars(sys.modules["__main__"]).values()):
+        kind = type(value)
+        if issubclass(kind, ModuleType):
+            names[value.__name__] = None
+        else:
+            names[(value if issubclass(kind, type | FunctionType) else kind).__module__] = None
+    files = {name: getattr(sys.modules.get(name), "__file__", None) for name in names}
+    return [__name__, *(name for name, file in files.items() if file and frames.is_installed(file))]
 
 
 def _dump(value: object, file: BinaryIO, protocol: int | None = None) -> None:
     if not isinstance(value, BaseProcess):
         _plain_dump(value, file, protocol)
         return
+    _preloaded[:] = _libraries_in_use()
     ours, _childrens_ends[value] = Pipe()
     threading.Thread(target=_answer, args=(ours,), name="monarch-definitions", daemon=True).start()
     pickler = _Pickler(file, protocol)

@@ -47,6 +47,10 @@ def is_standard(filename: str) -> bool:
     return filename.startswith(_STANDARD) and not filename.startswith(_INSTALLED)
 
 
+def is_installed(filename: str) -> bool:
+    return filename.startswith(_INSTALLED)
+
+
 def is_users(filename: str) -> bool:
     return not filename.startswith((*_hidden, *_STANDARD, *_INSTALLED))
 

@@ -137,3 +137,17 @@ block.name"""
     with pytest.raises(RemoteError, match="SIGKILL"):
         mesh.run(f"os.kill(os.getpid(), {signal.SIGKILL})")
     wait_until(lambda: not os.path.exists(path), seconds=5)
+
+
+def test_workers_start_with_the_cells_libraries_but_import_the_users_modules_afresh(start, tmp_path):
+    """Or each epoch would wait for them to import torch."""
+    mesh = start(1)
+    (tmp_path / "own.py").write_text("")
+    mesh.run(f"""
+import multiprocessing, sys
+from tqdm import tqdm
+sys.path.insert(0, "{tmp_path}")
+import own
+def loaded(): return [name in sys.modules for name in ("torch", "tqdm", "own")]""")
+    code = "with multiprocessing.Pool(1) as pool: found = pool.apply(loaded)\nfound"
+    assert mesh.run(code, ranks=0, out=True) == [True, True, False]

@@ -5,6 +5,7 @@ import shutil
 import signal
 import tempfile
 import threading
+from multiprocessing import resource_tracker
 from pathlib import Path
 
 import psutil
@@ -72,6 +73,7 @@ def start_cuda():
 def private_folders():
     """Keeps the tests apart from the user's meshes and settings, and marks every process that they start."""
     root = Path(tempfile.mkdtemp(prefix="mt", dir="/tmp"))
+    resource_tracker.ensure_running()  # tqdm would start it, and it lasts as long as this process.
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MONARCH_RUNTIME_DIR", str(root / "run"))
         for name in ("XDG_STATE_HOME", "MONARCH_KEY_FILE", "IPYTHONDIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR"):

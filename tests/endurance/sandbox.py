@@ -37,7 +37,8 @@ class Sandbox:
     def __init__(self, first):
         self._first = first
         # These may lie in /tmp, or below a folder that only root can enter. Such a folder is covered with an open one.
-        needed = sorted({Path(each).resolve() for each in (ROOT, sys.prefix, sys.base_prefix)})
+        named = [ROOT, Path(sys.prefix), Path(sys.base_prefix)]
+        needed = sorted({*named, *map(Path.resolve, named)})
         closed = {parent for path in needed for parent in path.parents if not parent.stat().st_mode & 0o001}
         lines = ["mount -t tmpfs -o size=64m none /dev/shm", "mount -t tmpfs none /mnt"]
         paths = [shlex.quote(str(path)) for path in needed]

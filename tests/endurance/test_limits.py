@@ -52,6 +52,6 @@ def test_values_and_cells_that_are_nested_too_deeply_are_refused(mesh):
     mesh.run("for _ in range(100_000): deep = [deep]")
     with pytest.raises(MonarchError, match=r"Nothing was pulled: .*`deep` cannot be pickled .*[Rr]ecursion"):
         mesh.pull("deep")
-    for code in ("(" * 1000 + ")" * 1000, "-" * 20_000 + "1", "1" + "+1" * 20_000, "await 1" + "+1" * 20_000):
+    for code in ("(" * 1000 + ")" * 1000, "-" * 20_000 + "1", "1" + "+1" * 200_000, "await 1" + "+1" * 200_000):
         with pytest.raises(RemoteError, match=r"^\[0-1\] (SyntaxError|MemoryError|RecursionError)"):
             mesh.run(code)

@@ -16,6 +16,7 @@ _DDP_HOOKS = (
     "DDP._build_debug_param_to_name_mapping",
     "Reducer._remove_autograd_hooks",
     "Reducer._check_reducer_finalized",
+    "Reducer._set_manual_finalization_required",
 )
 _FSDP_HOOKS = ("FSDPModule.reset_iter_state", "FSDPModule._get_fsdp_state")
 
@@ -79,6 +80,9 @@ def is_mid_iteration(model: Any) -> bool:
         return model.static_graph and not model._has_rebuilt_buckets
     states = _states(model)
     parts = [*states, *(group for state in states for group in state._fsdp_param_groups)]
+    contexts = [state._state_ctx for state in states]
+    if any(each.manual_backward_finalization_active or each.gradient_reduction_pending for each in contexts):
+        return True
     return any(part._training_state.name != "IDLE" for part in parts)
 
 
@@ -89,13 +93,12 @@ def reset(model: Any) -> None:
         return
     for group in _param_groups(model):
         group._all_gather_result = None  # The reset would wait for it.
-        for param in group.fsdp_params:
-            # The reset leaves these, and they would be added to the next gradients.
-            param.unsharded_accumulated_grad = None
-            if hasattr(param, "_unsharded_param"):
-                param._unsharded_param.grad = None
-    if model._get_fsdp_state()._is_root:
+    if is_fsdp_root(model):
+        # The reset drops even whole gradients, and the next step would do nothing. The guards refuse partial ones.
+        gradients = [(each, each.grad) for each in fsdp_parameters(model)]
         model.reset_iter_state()
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
 
 
 def _replace_reducer(model: Any) -> None:
@@ -106,6 +109,7 @@ def _replace_reducer(model: Any) -> None:
     model._ddp_init_helper(parameters, sparse, names, model.static_graph)
     model._has_rebuilt_buckets = False
     model.require_forward_param_sync = True
+    model.reducer._set_manual_finalization_required(model.require_manual_backward_finalization)
     if model.static_graph:
         model.static_graph = False
         model._set_static_graph()

@@ -66,6 +66,32 @@ def test_a_missed_step_is_copied_from_a_rank_that_took_it(mesh, where, skip):
     check(mesh, "t")
 
 
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_whole_gradients_outlast_a_recovery(mesh, kind):
+    mesh.run(f"t, twin = Trainer({kind!r}), Trainer({kind!r}); twin.train(1); t.model(batch(rank, 0)).backward()")
+    fails(mesh, "1 / rank; dist.barrier()")
+    mesh.run("t.optimizer.step()")
+    same = "all(map(torch.equal, t.checkpoint().values(), twin.checkpoint().values()))"
+    assert all(mesh.run(same, out=True).values())
+
+
+@pytest.mark.parametrize(
+    ("kind", "switch", "unfinished"),
+    [
+        ("ddp", "t.model.require_manual_backward_finalization = {}", ""),
+        ("fsdp", "t.model.set_manual_backward_finalization({})", ""),
+        ("fsdp", "t.model.set_manual_backward_finalization({})", "t.model.finalize_backward(async_op=True)"),
+    ],
+)
+def test_a_backward_that_was_never_finalized_is_dropped(mesh, kind, switch, unfinished):
+    backward = "t.model(batch(rank, 0)).backward()"
+    mesh.run(f"t = Trainer({kind!r}); t.train(2); {switch.format(True)}")
+    fails(mesh, f"{backward}\n{unfinished}\n1 / 0")
+    assert "gradients are left from an iteration that failed" in fails(mesh, "t.optimizer.step()")
+    mesh.run(f"{backward}; t.model.finalize_backward(); t.optimizer.step(); {switch.format(False)}")
+    check(mesh, "t")
+
+
 def test_gradients_of_a_failed_iteration_never_reach_a_step(mesh):
     mesh.run("t, twin = Trainer('ddp'), Trainer('ddp')")
     fail_at(mesh, "backward", 2)

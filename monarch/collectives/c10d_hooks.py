@@ -1,6 +1,7 @@
 """Every use of the private API of torch's process groups. `tests/collectives/test_hooks.py` pins each."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, NamedTuple, cast
@@ -22,7 +23,11 @@ PATIENCE = timedelta(days=20)
 
 _UNUSED_TAG = 0x4D4F4E41
 
-_started_batches: set[dist.ProcessGroup] = set()
+# A mesh makes all three with one class.
+_NCCL_NAMES = ("nccl", "nccl2", "nccl-lazy")
+
+# Each open batch, with what is to be done if it cannot be issued.
+_started_batches: dict[dist.ProcessGroup, list[Callable[[], None]]] = {}
 
 COUNTING = ("c10d._new_process_group_helper", "c10d.ProcessGroup._get_sequence_number_for_group")
 SWAPPING = ("c10d.ProcessGroup._register_backend", "c10d.ProcessGroup._set_group_name")
@@ -52,7 +57,8 @@ class GroupSpec(NamedTuple):
 
 def devices_of(backend: str) -> dict[str, str]:
     """The library for each type of device, as in `{"cpu": "gloo", "cuda": "nccl"}`."""
-    return dict(c10d.BackendConfig(c10d.Backend(backend)).get_device_backend_map())
+    names = c10d.BackendConfig(c10d.Backend(backend)).get_device_backend_map()
+    return {device: "nccl" if name in _NCCL_NAMES else name for device, name in names.items()}
 
 
 def make_default_timeouts_patient() -> None:
@@ -78,9 +84,10 @@ def set_default_group(group: dist.ProcessGroup | None) -> None:
 
 
 def registered_groups() -> Iterator[tuple[dist.ProcessGroup, str, tuple[int, ...]]]:
-    """Each group that torch knows, with its backend and members."""
+    """Each group that torch knows, with its backend and members. Those that keep no count are left out."""
     for group, (backend, _) in list(c10d._world.pg_map.items()):
-        if members := tuple(c10d._world.pg_group_ranks.get(group, ())):
+        is_lazy = any(_is_a(each, "ProcessGroupNCCLLazy") for each in backends_of(group).values())
+        if not is_lazy and (members := tuple(c10d._world.pg_group_ranks.get(group, ()))):
             yield group, str(backend), members
 
 
@@ -95,6 +102,11 @@ def replace_group_creation(create: Callable[..., Any]) -> Callable[..., Any]:
     return original
 
 
+def keep_new_groups_from_splitting() -> None:
+    """`new_group` would split the default group if that is bound to a device, as NCCL's always is."""
+    c10d._get_split_source = lambda pg, requested_backend: None
+
+
 def replace_function(name: str, function: Callable[..., Any]) -> None:
     """Also where it was imported by name. A search of all modules would unshare 7 MB with the fork server."""
     for module in (c10d, dist, device_mesh):
@@ -104,15 +116,20 @@ def replace_function(name: str, function: Callable[..., Any]) -> None:
 
 @contextlib.contextmanager
 def creating_groups_as(subclass: type[dist.ProcessGroup]) -> Iterator[None]:
-    """Also leaves out the wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL, which waits where nothing can release it."""
-    original, level = c10d.ProcessGroup, dist.get_debug_level()
-    c10d.ProcessGroup = subclass  # type: ignore[misc]
+    """Also leaves out two wrappers that wait where nothing can release them: that of TORCH_DISTRIBUTED_DEBUG=DETAIL,
+    and that of "nccl-lazy", which connects each pair of ranks at its first message.
+    """
+    classes: dict[str, type] = {"ProcessGroup": subclass}
+    if dist.is_nccl_available():
+        classes["ProcessGroupNCCLLazy"] = dist.ProcessGroupNCCL
+    originals, level = {name: vars(c10d)[name] for name in classes}, dist.get_debug_level()
+    vars(c10d).update(classes)
     if level == dist.DebugLevel.DETAIL:
         dist.set_debug_level(dist.DebugLevel.INFO)
     try:
         yield
     finally:
-        c10d.ProcessGroup = original  # type: ignore[misc]
+        vars(c10d).update(originals)
         dist.set_debug_level(level)
 
 
@@ -123,7 +140,7 @@ def creating_gloo_drowsy() -> Iterator[None]:
 
     class Creating(type):
         def __call__(cls, store: dist.Store, rank: int, size: int, timeout: timedelta, **features: Any) -> Any:
-            if any(features.values()):  # Those of a later torch, which the options below would lose.
+            if any(features.values()):  # Such as enable_reconfigure, which the options below would lose.
                 return plain(store, rank, size, timeout=timeout, **features)
             # A group of one lends its devices. The real group's workers must not be drowsy: they wait for the GIL.
             with gloo_loops.starting_drowsy():
@@ -157,8 +174,13 @@ def backends_of(group: dist.ProcessGroup) -> dict[str, Any]:
 
 
 def operations_issued(backend: Any) -> int:
-    """gloo counts sends and receives in this too. NCCL does not."""
+    """gloo counts sends and receives in this too. NCCL does not, but counts a collective that it refuses."""
     return int(backend._get_sequence_number_for_group())
+
+
+def has_failed(backend: Any) -> bool:
+    """After a timeout or a network error, NCCL refuses every operation. gloo tells only those who wait."""
+    return _is_nccl(backend) and _unwrapped(backend).get_error() != torch._C._distributed_c10d.ErrorType.SUCCESS
 
 
 def connect_like(
@@ -170,37 +192,37 @@ def connect_like(
     for device, library in libraries.items():
         if library not in made:
             keys = dist.PrefixStore(f"{device}/", dist.PrefixStore(f"{spec.name}/", store))
+            before, index, size = _unwrapped(old[device]), spec.members.index(rank), len(spec.members)
             if library == "nccl":
-                options: Any = dist.ProcessGroupNCCL.Options()
-                options.is_high_priority_stream = _unwrapped(old[device]).options.is_high_priority_stream
-                options._timeout = spec.timeout
+                # No other option is kept: a replaced rank would lack it, and the members must agree on most.
+                options = _nccl_options(spec, limit)
+                options.is_high_priority_stream = before.options.is_high_priority_stream
+                made[library] = _new_nccl(keys, index, size, options, before.bound_device_id)
             else:
                 # Old backends are never freed. Sharing their device saves a thread and all descriptors.
-                options = _gloo_options_like(_unwrapped(old[device]), limit)
-            options.global_ranks_in_group, options.group_name = list(spec.members), spec.name
-            make: Any = dist.ProcessGroupNCCL if library == "nccl" else dist.ProcessGroupGloo
-            made[library] = make(keys, spec.members.index(rank), len(spec.members), options)
+                options = _gloo_options_like(before, limit)
+                options.global_ranks_in_group, options.group_name = list(spec.members), spec.name
+                made[library] = cast(Any, dist.ProcessGroupGloo)(keys, index, size, options)
     return {device: made[library] for device, library in libraries.items()}
 
 
-def connect_nccl(backends: dict[str, Any], gpu: torch.device | None) -> None:
-    """NCCL would connect at the first operation, and wait there for a failed rank where it cannot be aborted.
-
-    torch's own eager connection would make sends and receives wait their turn among the collectives.
-    """
-    if gpu and _is_nccl(backends.get("cuda")):
-        backends["cuda"].allreduce([torch.zeros(1, device=gpu)]).wait()
-        torch.cuda.current_stream(gpu).synchronize()
-
-
-def nccl_pair(store: dist.Store, rank: int, timeout: timedelta) -> Any:
-    """For sends and receives between two ranks. It connects at the first.
-
-    torch gives a pair a communicator of its own too, but within the group's backend, which aborts them one by one.
-    """
+def _nccl_options(spec: GroupSpec, timeout: timedelta) -> Any:
+    """The name is part of the key under which the members meet."""
     options: Any = dist.ProcessGroupNCCL.Options()
-    options._timeout = timeout
-    return dist.ProcessGroupNCCL(store, rank, 2, options)
+    options.global_ranks_in_group, options.group_name, options._timeout = list(spec.members), spec.name, timeout
+    return options
+
+
+def _new_nccl(store: dist.Store, rank: int, size: int, options: Any, gpu: torch.device | None) -> Any:
+    """It blocks until every member has come. Without a `gpu` it would choose one by the rank's number."""
+    return cast(Any, dist.ProcessGroupNCCL)(store, rank, size, options, gpu)
+
+
+def warm_up(backends: dict[str, Any]) -> None:
+    """NCCL puts off part of connecting until the first collective, and with `lazy_init` all, past an abort's reach."""
+    for backend in filter(_is_nccl, backends.values()):
+        backend.allreduce([torch.zeros(1, device=backend.bound_device_id)]).wait()
+        torch.cuda.current_stream(backend.bound_device_id).synchronize()
 
 
 def watch_batches() -> None:
@@ -210,11 +232,16 @@ def watch_batches() -> None:
 
     def start_noted(group: dist.ProcessGroup, device_type: torch.device) -> None:
         start(group, device_type)
-        _started_batches.add(group)
+        _started_batches[group] = []
 
     def end_noted(group: dist.ProcessGroup, device_type: torch.device) -> Any:
-        _started_batches.discard(group)
-        return end(group, device_type)
+        undoings = _started_batches.pop(group, [])
+        try:
+            return end(group, device_type)
+        except Exception:
+            for undo in undoings:
+                undo()
+            raise
 
     kind._start_coalescing, kind._end_coalescing = start_noted, end_noted
 
@@ -224,27 +251,44 @@ def is_in_batch(group: dist.ProcessGroup) -> bool:
     return group in c10d._world.pg_coalesce_state or group in _started_batches
 
 
+def if_batch_fails(group: dist.ProcessGroup, undo: Callable[[], None]) -> None:
+    """NCCL checks the sends and receives of a batch only at its end."""
+    if group in _started_batches:
+        _started_batches[group].append(undo)
+
+
 def end_batches() -> bool:
     """Returns whether any was open."""
     was_open = bool(c10d._world.pg_coalesce_state or _started_batches)
     c10d._world.pg_coalesce_state.clear()
     for group in list(_started_batches):
-        with contextlib.suppress(RuntimeError):  # The group may have been aborted.
+        with contextlib.suppress(RuntimeError, ValueError):  # The group may have been aborted, or a tensor unfit.
             group._end_coalescing(torch.device("cuda"))
     return was_open
 
 
 def _is_nccl(backend: Any) -> bool:
-    return type(_unwrapped(backend)).__name__ == "ProcessGroupNCCL"  # Builds for the CPU lack the class.
+    return _is_a(backend, "ProcessGroupNCCL")
+
+
+def _is_a(backend: Any, name: str) -> bool:
+    """Builds for the CPU lack NCCL's classes, and `creating_groups_as` may have replaced torch.distributed's."""
+    return isinstance(_unwrapped(backend), getattr(torch._C._distributed_c10d, name, ()))
 
 
 def connect_unlisted(
-    group: dist.ProcessGroup, spec: GroupSpec, store: dist.Store, interface: str, limit: timedelta
+    group: dist.ProcessGroup,
+    spec: GroupSpec,
+    store: dist.Store,
+    interface: str,
+    limit: timedelta,
+    gpu: torch.device | None,
 ) -> None:
     """Give a backend to a group that torch does not know of. It needs no default group and no variable."""
     if spec.backend == "nccl":
-        device, kind = "cuda", dist.ProcessGroup.BackendType.NCCL
-        backend: Any = dist.ProcessGroupNCCL(store, group.rank(), group.size(), dist.ProcessGroupNCCL.Options())
+        device, kind, group.bound_device_id = "cuda", dist.ProcessGroup.BackendType.NCCL, gpu
+        backend = _new_nccl(store, group.rank(), group.size(), _nccl_options(spec, limit), gpu)
+        warm_up({device: backend})
     else:
         device, kind, make = "cpu", dist.ProcessGroup.BackendType.GLOO, cast(Any, dist.ProcessGroupGloo)
         options = make._Options()
@@ -272,12 +316,23 @@ def set_timeout(backends: dict[str, Any], timeout: timedelta) -> None:
 
 def plain_group(backends: dict[str, Any], like: dist.ProcessGroup) -> dist.ProcessGroup:
     """A gloo group that torch does not know of."""
-    group = dist.ProcessGroup(like.rank(), like.size())  # type: ignore[call-arg]
+    group = dist.ProcessGroup(like.rank(), like.size())
     group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
     for device, backend in backends.items():
         group._register_backend(torch.device(device), dist.ProcessGroup.BackendType.GLOO, backend)
     group._set_group_name(like.group_name)
+    group._set_group_desc(like.group_desc)
     return group
+
+
+def move_hooks(handle: dist.ProcessGroup, inner: dist.ProcessGroup, members: tuple[int, ...]) -> None:
+    """torch's flight recorder and NaN check watch a group, so they must watch the one that issues the operations."""
+    recorders = c10d._world.pg_flight_recorder_hooks  # Destroying the handle removes its entry.
+    if handle in recorders:
+        recorders[handle].remove()
+        recorders[handle] = c10d.FlightRecorderHook.attach(inner, list(members))
+    if os.environ.get("TORCH_DIST_NAN_CHECK") == "1":
+        c10d.NanCheckHook.attach(inner)
 
 
 def swap_backends(group: dist.ProcessGroup, backends: dict[str, Any], swaps: int) -> int:

@@ -6,8 +6,9 @@ hides it, and `init_process_group`, or the end of the cell, brings it back.
 
 import functools
 import inspect
-from typing import Any
+from typing import Any, cast
 
+import torch
 import torch.distributed as dist
 
 from monarch.collectives import accelerate_hooks, c10d_hooks
@@ -32,11 +33,11 @@ class DefaultGroup:
         c10d_hooks.replace_function("destroy_process_group", destroy_process_group)
         accelerate_hooks.distribute_on_cpu(lambda: self._home() is not None)
 
-    def create(self, backend: str | None, keys: str = "") -> None:
+    def create(self, backend: str | None, keys: str = "", device_id: torch.device | int | None = None) -> None:
         """Create the mesh's group for real. `keys` must differ from that of any earlier call."""
         world = self._world
         store = dist.PrefixStore(keys, world.store) if keys else world.store
-        _init(backend, store=store, rank=world.rank, world_size=world.size)
+        _init(backend, store=store, rank=world.rank, world_size=world.size, device_id=device_id)
         world.adopt_others()
 
     def restore(self) -> None:
@@ -57,7 +58,7 @@ class DefaultGroup:
                 )
             _init(**arguments)
         elif home is None:
-            self.create(backend)
+            self.create(backend, device_id=arguments.get("device_id"))
         else:
             c10d_hooks.set_default_group(home)
             if backend is not None:
@@ -70,14 +71,16 @@ class DefaultGroup:
             is_stand_in = group.spec.is_default or group.handle.group_desc == "default_pg"
             if is_stand_in and wanted <= c10d_hooks.devices_of(group.spec.backend).items():
                 return group.handle
-        stand_in: dist.ProcessGroup = dist.new_group(everyone, backend=backend, group_desc="default_pg")
-        return stand_in
+        return cast(dist.ProcessGroup, dist.new_group(everyone, backend=backend, group_desc="default_pg"))
 
     def _destroy(self, group: dist.ProcessGroup | None) -> None:
         home = self._home()
         if home and group in (None, home, dist.group.WORLD):
             c10d_hooks.set_default_group(None)
             return
+        if not isinstance(group, dist.ProcessGroup):
+            _destroy(group)
+            return
+        self._world.meet_to_destroy(group)
         _destroy(group)
-        if isinstance(group, dist.ProcessGroup):
-            self._world.forget(group)
+        self._world.forget(group)

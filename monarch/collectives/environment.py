@@ -9,9 +9,10 @@ from monarch.runtime.shape import Point
 def default_variables(threads: int) -> dict[str, str]:
     """For every rank, unless its host has them. Libraries read them at import, so they go to the fork server."""
     return {
-        # Otherwise NCCL's watchdog ends the process when a collective is aborted.
+        # Otherwise NCCL's watchdog ends the process when a peer dies or aborts a collective.
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
-        "TORCH_NCCL_ENABLE_MONITORING": "0",
+        # Or it writes a trace to disk then, and an abort waits for that.
+        "TORCH_FR_DUMP_ON_TIMEOUT": "0",
         "OMP_NUM_THREADS": str(threads),
     }
 

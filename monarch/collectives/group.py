@@ -13,7 +13,6 @@ from monarch.collectives.activity import Activity
 from monarch.collectives.board import Board, CollectiveMismatch
 from monarch.collectives.c10d_hooks import GroupSpec
 from monarch.collectives.ledger import ANY_SOURCE, Key, Op
-from monarch.collectives.meeting import meet
 from monarch.collectives.work import Work
 
 CONNECT_TIMEOUT = timedelta(minutes=2)
@@ -44,7 +43,9 @@ _COLLECTIVES = {
     each: name for name, methods in _METHODS.items() for each in methods if hasattr(dist.ProcessGroup, each)
 }
 _POINT_TO_POINT = ("send", "recv", "recv_anysource")
-_UNTRACKED = {method: getattr(dist.ProcessGroup, method) for method in (*_COLLECTIVES, *_POINT_TO_POINT)}
+_UNTRACKED = {
+    method: getattr(dist.ProcessGroup, method) for method in (*_COLLECTIVES, *_POINT_TO_POINT, "monitored_barrier")
+}
 
 # Dropping a backend that has a stuck operation blocks, so those that were closed are kept for good.
 _closed_backends: list[object] = []
@@ -53,7 +54,6 @@ _closed_backends: list[object] = []
 class Group:
     _inner: Any
     _works: dict[int, Work]
-    _pairs: dict[tuple[int, ...], Any]
     _frozen: int | None
     _is_closed: bool
 
@@ -64,16 +64,15 @@ class Group:
         handle: dist.ProcessGroup,
         activity: Activity,
         board: Board | None = None,
-        place: dist.Store | None = None,
     ) -> None:
-        """`board` and `place`, where two members can meet, last as long as the connections."""
+        """`board` lasts as long as the connections."""
         self.spec, self.handle = spec, handle
         self.key = Key("collective", spec.name, spec.members)
         self.stale_reason: str | None = None
         self._rank, self._activity = rank, activity
         self._lock = threading.RLock()
         self._swaps = 0
-        self._use(c10d_hooks.backends_of(handle), board, place)
+        self._use(c10d_hooks.backends_of(handle), board)
         if isinstance(handle, GlooGroup):
             handle.tracked = self
 
@@ -85,19 +84,23 @@ class Group:
     def can_reconnect(self) -> bool:
         return self.can_abandon_waits or self._has_swaps_left()
 
+    @property
+    def has_failed(self) -> bool:
+        return any(map(c10d_hooks.has_failed, self._distinct))
+
     def issued(self) -> int:
         """How many collectives have been issued. Of a group with gloo and NCCL, those of NCCL."""
         with self._lock:
-            return self._frozen if self._frozen is not None else self._issued_on(self.key)
+            return self._reported(self.key)
 
     def counts(self) -> dict[Key, int]:
         with self._lock:
-            counts = {self._cpu_key: self._issued_on(self._cpu_key), self.key: self.issued()}
+            counts = {key: self._reported(key) for key in (self._cpu_key, self.key)}
         return {key: count for key, count in counts.items() if count}
 
     def unfinished(self) -> list[Op]:
         with self._lock:
-            self._works = _incomplete(self._works)
+            self._works = {number: work for number, work in self._works.items() if not work.is_completed()}
             return [work.op for work in self._works.values()]
 
     def collective(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Work:
@@ -126,78 +129,86 @@ class Group:
     # Within a batch they refuse nothing, which would leave it open.
 
     def nccl_collective(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if c10d_hooks.is_in_batch(self.handle):
-            return _UNTRACKED[method](self.handle, *args, **kwargs)
         key = self._cpu_key if self._cpu_key.tag and _is_for_cpu(*args, *kwargs.values()) else self.key
-        self._admit(key, _COLLECTIVES[method])
-        if method == "allgather":  # NCCL takes parts of unequal sizes.
-            return _UNTRACKED[method](self.handle, *args, **kwargs)
-        return self._post_and_issue(key, method, args, kwargs)
+        is_in_batch, before = c10d_hooks.is_in_batch(self.handle), self._issued_on(key)
+        if not is_in_batch:
+            self._admit(key, _COLLECTIVES[method])
+        try:
+            if is_in_batch or method == "allgather":  # NCCL takes parts of unequal sizes.
+                return _UNTRACKED[method](self.handle, *args, **kwargs)
+            return self._post_and_issue(key, method, args, kwargs)
+        except Exception:
+            self._rewind(key, before)  # If one that was refused counted, the other members would wait for ever.
+            raise
 
     def nccl_point_to_point(self, method: str, tensors: Any, *peer_and_tag: int) -> Any:
         if not all(tensor.is_cuda for tensor in tensors):  # It is for the group's gloo backend.
             return self.point_to_point(method, tensors, *peer_and_tag)
         key = self._key_between(method, *peer_and_tag[:-1], 0)  # NCCL ignores tags.
-        is_in_batch = c10d_hooks.is_in_batch(self.handle)
-        if not is_in_batch:
+        if not c10d_hooks.is_in_batch(self.handle):
             self._admit(key, key.kind)
-        op = self._activity.count(key, key.kind)
-        is_pair = not is_in_batch and key.source not in (ANY_SOURCE, key.destination)
-        pair = self._pair_for(op) if is_pair else None
-        try:
-            if pair:
-                return getattr(pair, method)(tensors, 1 - pair.rank(), 0)
-            return _UNTRACKED[method](self.handle, tensors, *peer_and_tag)
-        except Exception:
+        self._activity.count(key, key.kind)
+
+        def retract() -> None:
             self._activity.counts[key] -= 1  # Or the peer would seem to be served, and never be released.
+
+        try:
+            work = _UNTRACKED[method](self.handle, tensors, *peer_and_tag)
+        except Exception:
+            retract()
             raise
+        c10d_hooks.if_batch_fails(self.handle, retract)
+        return work
 
     def monitored_barrier(self, *args: Any, **kwargs: Any) -> None:
-        """It blocks, and is made of sends and receives, unevenly across ranks."""
+        """It blocks, and is made of gloo's sends and receives, unevenly across ranks."""
         key = self.key._replace(kind="monitored_barrier")
         self._admit(key, key.kind)
         waits, inner, timeout = self._activity.waits, self._inner, args[0] if args else kwargs.get("timeout")
-        self._frozen = frozen = self.issued()
+        backends = self._backends
+        self._frozen = frozen = self._reported(self._cpu_key)
         op = self._activity.count(key, key.kind)
 
         def run() -> None:
             try:
                 with gloo_loops.awake_at(timeout if inner.rank() == 0 else None):  # The others ignore it.
-                    inner.monitored_barrier(*args, **kwargs)
+                    _UNTRACKED["monitored_barrier"](inner, *args, **kwargs)
             finally:
                 with self._lock:
-                    if inner is self._inner:
-                        self._rewind(self.key, frozen)
+                    if backends is self._backends:
+                        self._rewind(self._cpu_key, frozen)
                         self._frozen = None
 
         waits.finish_helper(op, waits.in_helper(run))
+
+    def settle(self) -> None:
+        """Let operations that every member has issued finish."""
+        dist.barrier(self.handle)
+        if self._cpu_key.tag:  # That one was NCCL's.
+            options = dist.BarrierOptions()
+            options.device = torch.device("cpu")
+            self.handle.barrier(options).wait()
 
     def open_backends(self) -> list[Any]:
         """The backends to close. Each is returned once."""
         if self._is_closed:
             return []
         self._is_closed = True
-        backends = [*self._distinct, *self._pairs.values()]
-        _closed_backends.append((self._inner, backends))
-        return backends
+        _closed_backends.append((self._inner, self._distinct))
+        return self._distinct
 
-    def shut_down_pairs(self) -> None:
-        """torch does not know of them, so destroying the group leaves them."""
-        while self._pairs:
-            self._pairs.popitem()[1].shutdown()
-
-    def connect_again(self, store: dist.Store, gpu: torch.device | None) -> dict[str, Any]:
+    def connect_again(self, store: dist.Store) -> dict[str, Any]:
         """New backends, for `switch_to`. It blocks until every member has come, and changes nothing."""
         backends = c10d_hooks.connect_like(self._backends, self.spec, self._rank, store, CONNECT_TIMEOUT)
-        c10d_hooks.connect_nccl(backends, gpu)
+        c10d_hooks.warm_up(backends)
         return backends
 
-    def switch_to(self, backends: dict[str, Any], board: Board, place: dist.Store) -> None:
+    def switch_to(self, backends: dict[str, Any], board: Board) -> None:
         c10d_hooks.set_timeout(backends, self.spec.timeout)
         # Past the last swap, the few operations that bypass a GlooGroup find a closed backend, and raise.
         if self._has_swaps_left():
             self._swaps = c10d_hooks.swap_backends(self.handle, backends, self._swaps)
-        self._use(backends, board, place)
+        self._use(backends, board)
 
     def _post_and_issue(self, key: Key, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # Two backends take alternate rows of the board.
@@ -213,15 +224,6 @@ class Group:
                 board.retract(number)
             raise
 
-    def _pair_for(self, op: Op) -> Any:
-        """None for a group from before the mesh. NCCL makes two ranks wait for each other at their first message."""
-        low, high = ends = tuple(sorted((op.key.source, op.key.destination)))
-        if self._place and ends not in self._pairs:
-            store = dist.PrefixStore(f"pairs/{low}/{high}", self._place)
-            meet(self._activity, op, store, 2)
-            self._pairs[ends] = c10d_hooks.nccl_pair(store, ends.index(self._rank), self.spec.timeout)
-        return self._pairs.get(ends)
-
     def _key_between(self, method: str, *peer_and_tag: int) -> Key:
         *peers, tag = peer_and_tag
         peer = self.spec.members[peers[0]] if peers else ANY_SOURCE
@@ -232,20 +234,25 @@ class Group:
     def _has_swaps_left(self) -> bool:
         return self._swaps + len(self._distinct) <= c10d_hooks.MOST_SWAPS
 
-    def _use(self, backends: dict[str, Any], board: Board | None, place: dist.Store | None) -> None:
+    def _use(self, backends: dict[str, Any], board: Board | None) -> None:
         with self._lock:
-            self._backends, self._board, self._place = backends, board, place
-            self._pairs = {}
+            self._backends, self._board = backends, board
             self._distinct = list({id(backend): backend for backend in backends.values()}.values())
             # gloo and NCCL each keep their own order, as when a thread saves a checkpoint while the GPU trains.
             self._cpu_key = self.key._replace(tag=1) if len(self._distinct) > 1 else self.key
             by_key = {self._cpu_key if device == "cpu" else self.key: backend for device, backend in backends.items()}
             self._counted = by_key if c10d_hooks.has(*c10d_hooks.COUNTING) else {}
-            self._inner = c10d_hooks.plain_group(backends, self.handle) if self.can_abandon_waits else self.handle
+            self._inner = self.handle
+            if self.can_abandon_waits:
+                self._inner = c10d_hooks.plain_group(backends, self.handle)
+                c10d_hooks.move_hooks(self.handle, self._inner, self.spec.members)
             self._works = {}
             self._frozen = None
             self._not_collectives = {key: c10d_hooks.operations_issued(each) for key, each in self._counted.items()}
             self._is_closed = False
+
+    def _reported(self, key: Key) -> int:
+        return self._frozen if self._frozen is not None and key == self._cpu_key else self._issued_on(key)
 
     def _issued_on(self, key: Key) -> int:
         """The backends count, as some callers in C++ bypass Python."""
@@ -274,11 +281,6 @@ class Group:
                 self._activity.count(key._replace(source=self.spec.members[work.source_rank()]), "recv")
 
 
-def _incomplete(works: dict[int, Work]) -> dict[int, Work]:
-    """A call of its own: from Python 3.12, Stop in this loop would skip the end of a `with` block around it."""
-    return {number: work for number, work in works.items() if not work.is_completed()}
-
-
 def _is_for_cpu(*arguments: Any) -> bool:
     """The first tensor says so, or a barrier's options."""
     for each in arguments:
@@ -305,7 +307,7 @@ class GlooGroup(dist.ProcessGroup):
 
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
         # A subclass cannot use the constructor that takes the store.
-        super().__init__(rank, size)  # type: ignore[call-arg]
+        super().__init__(rank, size)
         self._store = store
 
     def get_group_store(self) -> dist.Store:
@@ -329,7 +331,7 @@ def _define_operations() -> None:
     def point_to_point(method: str) -> Callable[..., Any]:
         return lambda self, *args: self.tracked.point_to_point(method, *args)
 
-    for method in _UNTRACKED:
+    for method in (*_COLLECTIVES, *_POINT_TO_POINT):
         define = collective if method in _COLLECTIVES else point_to_point
         setattr(GlooGroup, method, torch.compiler.disable(define(method)))
 
@@ -338,7 +340,7 @@ _define_operations()
 
 
 def track_nccl_groups(find: Callable[[dist.ProcessGroup], Group | None]) -> None:
-    """torch batches operations only on a plain ProcessGroup, so those of NCCL cannot be of a subclass."""
+    """Those of NCCL are plain ProcessGroups: a subclass could not see their waits, and would slow callers in C++."""
 
     def tracked(method: str) -> Callable[..., Any]:
         def issue(handle: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
@@ -346,7 +348,9 @@ def track_nccl_groups(find: Callable[[dist.ProcessGroup], Group | None]) -> None
                 return _UNTRACKED[method](handle, *args, **kwargs)
             if method in _COLLECTIVES:
                 return group.nccl_collective(method, args, kwargs)
-            return group.nccl_point_to_point(method, *args)
+            if method in _POINT_TO_POINT:
+                return group.nccl_point_to_point(method, *args)
+            return group.monitored_barrier(*args, **kwargs)
 
         return issue
 

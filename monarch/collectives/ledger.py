@@ -17,7 +17,7 @@ class Key(NamedTuple):
     """A sequence of operations that the members of a group must issue in step."""
 
     kind: str
-    """"collective", "monitored_barrier", "new_group", "send" or "recv"."""
+    """"collective", "monitored_barrier", "new_group", "destroy_process_group", "send" or "recv"."""
     group: str
     members: tuple[int, ...]
     source: int = 0

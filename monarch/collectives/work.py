@@ -133,7 +133,8 @@ def is_caused_by_others(error: BaseException) -> bool:
     if not isinstance(error, RuntimeError):
         return False
     text = f"{type(error).__name__}: {error}"
-    return "CollectiveAbandoned: " in text or ("NCCL" in text and "abort" in text) or _is_lost_peer(error)
+    is_nccls = "NCCL" in text and any(sign in text for sign in ("abort", "operation failed", "remote process exited"))
+    return "CollectiveAbandoned: " in text or is_nccls or _is_lost_peer(error)
 
 
 def _is_lost_peer(error: BaseException) -> bool:

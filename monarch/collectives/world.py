@@ -16,6 +16,7 @@ from monarch.collectives.c10d_hooks import PATIENCE, GroupSpec
 from monarch.collectives.group import CONNECT_TIMEOUT, GlooGroup, Group, track_nccl_groups
 from monarch.collectives.ledger import Key, Ledger, Op
 from monarch.collectives.meeting import meet
+from monarch.collectives.splitting import connect_groups_apart
 from monarch.collectives.work import CollectiveAbandoned
 from monarch.runtime.frames import main_thread_frame
 
@@ -52,6 +53,7 @@ class World:
         self.adopt_others()
         if not self._is_blind:
             self._torch_create = c10d_hooks.replace_group_creation(self._create)
+            connect_groups_apart(self.find)
 
     @property
     def store(self) -> dist.Store:
@@ -68,12 +70,16 @@ class World:
         group = self.groups.get(handle.group_name)
         return group if group and group.handle is handle else None
 
+    def meet_to_destroy(self, handle: dist.ProcessGroup) -> None:
+        """NCCL waits for the other members when a group is destroyed, where nothing can release it."""
+        if (group := self.find(handle)) and not group.can_abandon_waits:
+            self._meet(group.spec, "destroy_process_group")
+
     def forget(self, handle: dist.ProcessGroup) -> None:
         """The user has destroyed a group. Its count stays, for the members that have not."""
         if group := self.find(handle):
             self.activity.counts.update(group.counts())
             group.stale_reason = "This process group has been destroyed."
-            group.shut_down_pairs()
             del self.groups[group.spec.name]
 
     def end_batches(self) -> None:
@@ -86,12 +92,15 @@ class World:
         errands = activity.errands()  # Before and after counting, as a thread may end or begin meanwhile.
         counts = activity.counts.copy()
         unfinished: list[Op] = []
+        failed: set[str] = set()
         for group in list(self.groups.values()):
+            if group.has_failed:
+                failed.add(group.spec.name)
             if issued := group.counts():
                 counts |= issued
                 unfinished += group.unfinished()
         errands += activity.errands()
-        is_broken = waits.has_failed or waits.release_reason is not None
+        is_broken = waits.has_failed or bool(failed) or waits.release_reason is not None
         return Ledger(
             counts=counts,
             background=frozenset(activity.background.copy()),
@@ -100,7 +109,7 @@ class World:
             unfinished=tuple(unfinished),
             awaited=self._awaited(),
             is_broken=is_broken,
-            broken_groups=frozenset(waits.broken_groups),
+            broken_groups=frozenset(waits.broken_groups | failed),
             is_blind=self._is_blind,
             groups_named=c10d_hooks.groups_named(),
         )
@@ -154,16 +163,15 @@ class World:
     def settle(self, spared: Collection[str]) -> None:
         """Let operations that every member has issued finish."""
         for name in sorted(self.groups.keys() - spared):
-            dist.barrier(self.groups[name].handle)
+            self.groups[name].settle()
 
     def _reconnect(self, group: Group) -> None:
         """On a spare thread, which is left behind if a member dies meanwhile. It would keep its store busy."""
-        store, self._connecting_store = self._connecting_store or self.store.clone(), None  # type: ignore[attr-defined]
+        store, self._connecting_store = self._connecting_store or self.store.clone(), None
         place, made = self._meeting_place(group.spec, 0), []
         with self._board(place, group.spec) as board:
-            done = self.activity.waits.in_helper(
-                lambda: made.append(group.connect_again(dist.PrefixStore(place, store), self._gpu))
-            )
+            keys = dist.PrefixStore(place, store)
+            done = self.activity.waits.in_helper(lambda: made.append(group.connect_again(keys)))
             finished = threading.Event()
             done.add_done_callback(lambda _: finished.set())
             while not finished.wait(_CHECK_SECONDS):
@@ -171,7 +179,7 @@ class World:
                     raise CollectiveAbandoned("another rank failed while the groups were being connected again")
         for error in done.value():
             raise error
-        group.switch_to(made[0], board, dist.PrefixStore(place, self.store))
+        group.switch_to(made[0], board)
         self._connecting_store = store
 
     @contextlib.contextmanager
@@ -228,13 +236,15 @@ class World:
         joined = self.groups.get(name) if self.is_replaying else None
         if joined and joined.spec.members == spec.members:
             return joined.handle, c10d_hooks.store_of(joined.handle)
-        handle = self._connect(spec, self._meet(spec), store, options)
+        handle = self._connect(spec, self._meet(spec, "new_group"), store, options)
         return handle, c10d_hooks.store_of(handle)
 
     def _connect(self, spec: GroupSpec, attempt: int, parent: dist.Store, options: dict[str, Any]) -> Any:
         is_gloo = set(c10d_hooks.devices_of(spec.backend).values()) == {"gloo"}
         place, kind = self._meeting_place(spec, attempt), GlooGroup if is_gloo else dist.ProcessGroup
         loops = c10d_hooks.creating_gloo_drowsy() if spec.is_default else contextlib.nullcontext()
+        # A gloo group would inherit the default group's GPU, but not on a replaced rank.
+        options = options | {"device_id": None if is_gloo else options.get("device_id") or self._gpu}
         with self._board(place, spec) as board, c10d_hooks.creating_groups_as(kind), loops:
             handle, _ = self._torch_create(
                 len(spec.members),
@@ -246,22 +256,23 @@ class World:
                 timeout=CONNECT_TIMEOUT if is_gloo else spec.timeout,
                 **options,
             )
-            c10d_hooks.connect_nccl(c10d_hooks.backends_of(handle), self._gpu)
+            c10d_hooks.warm_up(c10d_hooks.backends_of(handle))
         c10d_hooks.set_timeout(c10d_hooks.backends_of(handle), spec.timeout)
         c10d_hooks.complete_registration(handle, spec, dist.PrefixStore(f"{spec.name}/", parent))
-        self._track(Group(spec, self.rank, handle, self.activity, board, dist.PrefixStore(place, self.store)))
+        self._track(Group(spec, self.rank, handle, self.activity, board))
         return handle
 
     def _meeting_place(self, spec: GroupSpec, attempt: int) -> str:
         members = zlib.crc32(repr(spec.members).encode())
         return f"groups/{self._epoch}/{spec.name}/{members}/{attempt}"
 
-    def _meet(self, spec: GroupSpec) -> int:
-        """Wait until every member is creating the group. Returns how many times that has been tried."""
-        key = Key("new_group", spec.name, spec.members)
+    def _meet(self, spec: GroupSpec, call: str) -> int:
+        """Wait until every member is making this call for the group. Returns how many times that has been tried."""
+        key = Key(call, spec.name, spec.members)
         self.activity.admit(key, key.kind)
         op = self.activity.count(key, key.kind)
-        meet(self.activity, op, dist.PrefixStore(self._meeting_place(spec, op.number), self.store), len(spec.members))
+        keys = dist.PrefixStore(f"{self._meeting_place(spec, op.number)}/{call}", self.store)
+        meet(self.activity, op, keys, len(spec.members))
         return op.number
 
     def _awaited(self) -> tuple[Op, ...]:

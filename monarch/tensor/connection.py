@@ -39,6 +39,8 @@ class Connection:
     def __init__(self, members: tuple[int, ...], rank: int, place: Place) -> None:
         self.members, self._rank, self._place = members, rank, place
         self.is_nccl = place.backend == "nccl"
+        # Each thread has a current GPU of its own, and another thread connects.
+        self._gpu = torch.device("cuda", torch.cuda.current_device()) if self.is_nccl else None
         self._activity = Activity()
         self._group: Group | None = None
 
@@ -91,7 +93,7 @@ class Connection:
     def close(self) -> None:
         if self._group:
             c10d_hooks.forget_unlisted(self.handle)
-        if self.is_released:
+        if self.is_released or self.is_nccl:  # NCCL's shutdown would wait for members that have aborted or died.
             self._abort()
         elif self._group:
             self.handle.shutdown()
@@ -108,5 +110,5 @@ class Connection:
         spec = GroupSpec(name, self.members, backend, PATIENCE, is_default=False)
         kind = dist.ProcessGroup if self.is_nccl else GlooGroup
         handle = kind(keys, self.members.index(self._rank), len(self.members))
-        c10d_hooks.connect_unlisted(handle, spec, keys, network().interface, CONNECT_TIMEOUT)
+        c10d_hooks.connect_unlisted(handle, spec, keys, network().interface, CONNECT_TIMEOUT, self._gpu)
         return Group(spec, self._rank, handle, self._activity)

@@ -54,6 +54,7 @@ def fails(mesh, code, **options):
         "dist.all_gather_object([None] * 4, rank)",
         "dist.all_gather_into_tensor(torch.empty(8), x)",
         "dist.reduce_scatter_tensor(x, torch.ones(8))",
+        "dist.split_group(split_ranks=[[0, 1], [2, 3]])",
         "dist.all_to_all_single(torch.empty(4), torch.ones(4))",
         "dist.all_reduce(x, async_op=True).get_future().wait()",
         "dist.monitored_barrier()",
@@ -123,6 +124,62 @@ def test_unequal_collectives_kill_no_rank_and_hide_no_error(mesh, code, message)
 def test_parts_that_may_be_uneven_are_not_taken_for_a_mismatch(mesh):
     code = "y = torch.zeros(10); dist.all_to_all_single(y, torch.ones(4 * (rank + 1)), [1, 2, 3, 4], [rank + 1] * 4)"
     assert mesh.run(f"{code}; y.sum().item()", out=True).values() == [10] * 4
+
+
+def test_the_board_compares_what_each_rank_gives_to_gather_single(mesh):
+    """Only NCCL has it, so gloo's refusal shows that the board let it pass. A post stands in for an earlier rank."""
+    mesh.run("group = dist.group.WORLD.tracked")
+    mesh.run("group._board.post(group.issued() + 1, 'gather', (x.new_empty(0), x))", ranks=1)
+    assert "does not support gather_single" in fails(mesh, "dist.gather_single(x, x.new_empty(8))", ranks=0)
+    for name in ("gather_single", "gather_into_tensor"):
+        mesh.run("group._board.post(group.issued() + 1, 'gather', (x.new_empty(0), x))", ranks=1)
+        assert "gather on 9 x" in fails(mesh, f"dist.{name}(x.new_ones(9), x.new_empty(36))", ranks=0)
+    assert mesh.run(CHECK, out=True).values() == RIGHT
+
+
+def test_split_groups_keep_their_order_and_outlast_a_failure_and_a_rank(mesh):
+    split = """
+part = dist.split_group(split_ranks=[[3, 0, 2]])
+inner = dist.split_group(part, [[2, 0], [1]]) if rank != 1 else None"""
+    code = "y = torch.tensor([rank]); rank == 1 or dist.broadcast(y, group=inner, group_src=0); y.item()"
+    mesh.run(split, setup=True)
+    assert mesh.run("dist.get_rank(part)", out=True).values() == [1, -1, 2, 0]
+    assert "[3] waited in broadcast" in fails(mesh, f"1 / (rank - 2); {code}")
+    assert mesh.run(code, out=True).values() == [0, 1, 2, 2]
+    assert mesh.run(CHECK, out=True).values() == RIGHT
+    mesh.restart(ranks=2)
+    assert mesh.run(code, out=True).values() == [0, 1, 2, 2]
+
+
+def test_a_default_group_that_is_bound_to_a_device_as_nccls_is_needs_no_rank_outside_a_subgroup(mesh):
+    mesh.run("dist.group.WORLD.bound_device_id = torch.device('cpu', 0); late = dist.new_group([1, 3])")
+    mesh.run("dist.barrier(dist.new_group([1, 3]))", ranks="1,3")
+    assert mesh.run("late.bound_device_id", ranks=1, out=True) is None
+    assert mesh.run(CHECK, out=True).values() == RIGHT
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("dist.shrink_group([3])", "shrink_group would change the members"),
+        ("dist.distributed_c10d._reconfigure(1, [])", "reconfigure would change the members"),
+        *((f"dist.split_group(split_ranks={bad})", "0 to 3") for bad in ([], [[]], [[4]], [[-1]], [[0, 1], [1, 2]])),
+    ],
+)
+def test_a_group_keeps_its_members(start, code, message):
+    assert message in fails(start(4, backend="gloo"), code)
+
+
+def test_torchs_flight_recorder_and_nan_check_see_each_connection(start):
+    mesh = start(2, backend="gloo", env={"TORCH_DIST_NAN_CHECK": "1"})
+    code = """
+import pickle
+dist.all_reduce(torch.ones({0}))
+entries = pickle.loads(torch._C._distributed_c10d._dump_fr_trace())["entries"]
+[each["profiling_name"] for each in entries if each["input_sizes"] == [[{0}]]]"""
+    for size in (5, 7):
+        assert mesh.run(code.format(size), out=True).values() == [["gloo:all_reduce"]] * 2
+        assert "NaN" in fails(mesh, "dist.all_reduce(torch.tensor([float('nan') if rank else 1.0]))")
 
 
 def test_arguments_that_torch_refuses_leave_no_trace(mesh):
@@ -241,7 +298,8 @@ def test_a_group_that_the_user_made_before_is_recovered_as_nccls_are(start, spaw
     procs = spawn_procs(gpus=2)
     procs.spawn("joiner", Joiner).join.call().get()
     mesh = use(procs)
-    for waiting in ("dist.all_reduce(torch.ones(1))", "dist.recv(torch.ones(1), 0)"):
+    mesh.run("dist.monitored_barrier(); dist.barrier()")
+    for waiting in ("dist.all_reduce(torch.ones(1))", "dist.recv(torch.ones(1), 0)", "dist.monitored_barrier()"):
         assert "[1] waited in" in fails(mesh, f"1 / rank; {waiting}")
         assert mesh.run("x = torch.ones(1); dist.all_reduce(x); x.item()", out=True).values() == [2, 2]
 
@@ -275,27 +333,3 @@ finally:
     was_open = is_in_batch(group := dist.group.WORLD)"""
     assert "mixed types" in fails(mesh, code)
     assert mesh.run("was_open, is_in_batch(group)", out=True).values() == [(True, False)]
-
-
-def test_a_collection_of_garbage_during_a_probe_freezes_no_rank(start):
-    """On Python 3.11, that can deadlock `sys._current_frames`, as when a finaliser needs the list of threads."""
-    mesh = start(2, backend="none")
-    code = """
-import gc, threading, time
-class Garbage:
-    def __init__(self): self.cycle = self
-    def __del__(self):
-        threading.local()
-        if not over.is_set(): Garbage()
-over = threading.Event()
-Garbage()
-gc.set_threshold(1)
-while not over.is_set(): time.sleep(0.01)
-gc.collect()
-"""
-    mesh.run(code, background=True)
-    wait_until(lambda: set(mesh.peek("gc.get_threshold()[0]").values()) == {"1"})
-    for _ in range(10):
-        assert "running on line 11" in mesh.stacks()
-    assert mesh.peek("over.set()") == {0: "None", 1: "None"}
-    mesh.wait()

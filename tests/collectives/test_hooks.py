@@ -40,10 +40,10 @@ def test_torch_still_has_each_private_name(module):
 def test_every_operation_of_a_group_is_tracked():
     operations = {name for name, member in vars(dist.ProcessGroup).items() if "c10d::Work" in (member.__doc__ or "")}
     assert len(operations) > 15
-    assert operations - {"_end_coalescing"} <= vars(group.GlooGroup).keys()
+    assert operations - {"_end_coalescing", "reconfigure"} <= vars(group.GlooGroup).keys()
 
 
-@pytest.mark.parametrize("name", ["init_process_group", "destroy_process_group"])
+@pytest.mark.parametrize("name", ["init_process_group", "destroy_process_group", "split_group", "shrink_group"])
 def test_replacing_a_function_reaches_every_module_of_torch_that_holds_it(name):
     original, stand_in = getattr(distributed_c10d, name), lambda: None
     c10d_hooks.replace_function(name, stand_in)

@@ -57,6 +57,40 @@ def fails_at_once(mesh, code):
     assert "ZeroDivisionError" in fails(mesh, code)
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        "alone = dist.new_group([1]); rank == 1 and dist.all_reduce(x, group=alone)",
+        "alone = dist.split_group(split_ranks=[[1]]); rank == 1 and dist.all_reduce(x, group=alone)",
+        "grid = dist.init_device_mesh('cuda', (1, 2)); dist.all_reduce(x, group=grid.get_group(0))",
+        "dist.barrier(dist.new_group(backend='gloo')); dist.barrier(dist.new_group(backend='cpu:gloo'))",
+        "dist.all_reduce(x, group=dist.new_group(backend='nccl2'))",
+        "lazy = dist.new_group(backend='nccl-lazy'); dist.send(x, 1, lazy) if rank == 0 else dist.recv(x, 0, lazy)",
+        "dist.gather_single(x, x.new_empty(4) if rank == 0 else None)",
+        "dist.recv(x, 0) if rank else dist.batch_isend_irecv([dist.P2POp(dist.isend, x, 1)])[0].wait()",
+        "both = dist.new_group(backend='cpu:gloo,cuda:nccl'); dist.monitored_barrier(both); dist.barrier(both)",
+    ],
+)
+def test_healthy_cells_raise_no_alarm_and_their_groups_are_recovered(mesh, code):
+    mesh.run(f"{code}\nx.tolist()")
+    check(mesh)
+    fails_at_once(mesh, "1 / rank; dist.all_reduce(x); x.tolist()")
+    check(mesh)
+
+
+@pytest.mark.parametrize(
+    "issue",
+    [
+        "dist.all_reduce(y)",
+        "dist.batch_isend_irecv([dist.P2POp([dist.isend, dist.irecv][rank], y, 1 - rank)])[0].wait()",
+    ],
+)
+def test_an_operation_that_nccl_refuses_on_one_rank_frees_the_other(mesh, issue):
+    check(mesh)
+    assert "contiguous" in fails(mesh, f"y = x if rank else x.new_ones(4)[::2]\n{issue}; y.tolist()")
+    check(mesh)
+
+
 @pytest.mark.parametrize("failing", [0, 1])
 @pytest.mark.parametrize(
     "waiting",
@@ -65,11 +99,13 @@ def fails_at_once(mesh, code):
         "dist.all_reduce(x, group=other); x.tolist()",
         "dist.recv(x, 1 - rank); x.tolist()",
         "dist.all_reduce(x, group=dist.new_group()); x.tolist()",
+        "dist.all_reduce(x, group=dist.split_group(split_ranks=[[1, 0]])); x.tolist()",
+        "dist.destroy_process_group(other)",
     ],
-    ids=["all_reduce", "subgroup", "recv", "new_group"],
+    ids=["all_reduce", "subgroup", "recv", "new_group", "split_group", "destroy"],
 )
 def test_a_rank_fails_before_the_first_operation_on_a_group(mesh, waiting, failing):
-    """NCCL connects at the first operation, and waits for the others there."""
+    """NCCL waits for the others when it makes or destroys a group, and at the first message between two ranks."""
     for _ in range(2):
         fails_at_once(mesh, f"1 / (rank - {failing})\n{waiting}")
     check(mesh)
@@ -114,11 +150,10 @@ def test_unequal_operations_never_pass_for_a_result(start):
     mesh = start(2, backend="none", env={"NCCL_IB_DISABLE": "1"})
     mesh.run("""
 import os
-from monarch.collectives import stamps, world
 if torch.cuda.device_count() == 1:
     os.environ["NCCL_HOSTID"] = str(rank)
-    device = stamps.instances(world.World)[0]._gpu = torch.device("cuda", 0)
-dist.init_process_group("nccl")""")
+device = torch.device("cuda", rank % torch.cuda.device_count())
+dist.init_process_group("nccl", device_id=device)""")
     mesh.run(OBJECTS)
     for unequal in ["dist.all_reduce(x[: 1 + rank])", "dist.all_reduce(x) if rank else dist.broadcast(x, 0)"]:
         check(mesh)

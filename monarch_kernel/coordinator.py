@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Callable, Coroutine, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from monarch.hosts.client import host_client
 from monarch.hosts.proc_mesh import ProcMesh
@@ -38,7 +38,9 @@ from monarch_kernel.protocol import (
     Request,
 )
 lazy from monarch_kernel import crew, foreman, inspection
-lazy from monarch_kernel.rank import Rank
+
+if TYPE_CHECKING:  # Not lazy: reading the signature of an endpoint would import it.
+    from monarch_kernel.rank import Rank
 
 _DEATHS_TOGETHER_SECONDS = 0.05
 _HOST_SECONDS = 1.0

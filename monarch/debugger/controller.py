@@ -31,7 +31,7 @@ class DebugController(Actor, Sink):
             self._listeners.add(attend())
 
     @endpoint
-    async def list(self) -> list[DebugSessionInfo]:
+    async def list(self) -> Sequence[DebugSessionInfo]:
         """The ranks that have stopped, or that are in the middle of a step."""
         return [session.info() for session in self._ordered()]
 

@@ -1,7 +1,6 @@
 """The README and the manual: their examples run as written, and what they name exists."""
 
 import re
-import sys
 from pathlib import Path
 
 import pytest
@@ -48,7 +47,6 @@ def test_examples_run_in_order_and_print_what_their_comments_say(kernel, page):
         kernel.ok(STOP_PROCS)
 
 
-@pytest.mark.skipif(sys.version_info >= (3, 13), reason="there, breakpoint() stops a line earlier")
 def test_the_debuggers_session_goes_as_shown(kernel):
     (session, _), *_ = blocks(ROOT / "docs/debugging.md", "text")
     kernel.ok("%monarch start 4 --backend gloo")

@@ -149,6 +149,6 @@ def _cast(line: str, position: int) -> Cast:
     if not _RANKS.match(line, actor.end() if actor else position):
         raise SelectorError("Expected ranks(...), as in: cast ranks(0,2) p loss", line, position)
     chosen, end = selector.parse_prefix(line, actor.end() if actor else position)
-    if not re.match(r"[\w!]", line[end:]):
+    if not re.match(r"[\w!$]", line[end:]):
         raise SelectorError("Expected a pdb command, such as n or p loss.", line, end)
     return Cast(chosen.as_values(), line[end:], actor[1] if actor else None)

@@ -14,6 +14,7 @@ from monarch.runtime.selector import SelectorError, label_of, name_ranks
 from monarch.runtime.serialize import Payload
 
 PROMPT = "monarch_dbg> "
+MID_STATEMENT = "..."
 BANNER = "MONARCH DEBUGGER: n, s and p go to every stopped rank, c continues, h helps."
 
 # A step that takes longer may be waiting for a rank that is paused.
@@ -138,7 +139,7 @@ class Console:
 
     def _handle(self, line: str, before_reply: Callable[[], None]) -> bool | None:
         """Returns None to go on, or else whether the user has quit."""
-        if self._is_mid_statement():
+        if self.inner_prompt():
             self._tell(self._targets(), line, before_reply)
         elif commands.is_quit(line):
             return True
@@ -229,12 +230,12 @@ class Console:
     def prompt(self) -> str:
         if self.attached:
             return f"[{self.attached.rank}] {next((each.prompt for each in self._targets()), None) or '(running) '}"
-        return "...".ljust(len(PROMPT)) if self._is_mid_statement() else PROMPT
+        return (self.inner_prompt() or PROMPT).ljust(len(PROMPT))
 
-    def _is_mid_statement(self) -> bool:
-        """From Python 3.13, pdb reads statements of several lines."""
-        prompts = {session.prompt for session in self._targets()}
-        return len(prompts) == 1 and str(prompts.pop()).startswith("...")
+    def inner_prompt(self) -> str | None:
+        """pdb's, while it reads a statement of several lines or a list of `commands`. Every line is then pdb's."""
+        prompts = {(session.prompt or "").strip() for session in self._targets()}
+        return prompts.pop() if prompts in ({MID_STATEMENT}, {"(com)"}) else None
 
     def _say(self, text: str) -> None:
         if text:

@@ -6,7 +6,8 @@ Until one is reached, nothing is traced and pdb is not even loaded.
 import os
 import sys
 from collections import Counter
-from types import FrameType, TracebackType
+from collections.abc import Iterable
+from types import FrameType, ModuleType, TracebackType
 from typing import Any
 
 from monarch.logs.authors import author
@@ -23,7 +24,7 @@ def install() -> None:
     # Through the environment, so that it also holds in children that start a new interpreter.
     if os.environ.get("PYTHONBREAKPOINT") != "0":
         os.environ["PYTHONBREAKPOINT"] = f"{__name__}.set_trace"
-    when_imported("pdb", lambda pdb: vars(pdb).update(set_trace=set_trace, post_mortem=post_mortem))
+    when_imported("pdb", _prepare_pdb)
     for name in ("IPython.core.debugger", "ipdb"):
         when_imported(name, lambda module: setattr(module, "set_trace", set_trace))
     when_imported("torch.distributed", _prepare_torch)
@@ -34,12 +35,20 @@ def running_actor() -> Instance | None:
     return author().actor if os.getpid() == _proc_pid else None
 
 
-def set_trace(*_: object, header: str | None = None, **__: object) -> None:
+def set_trace(*_: object, header: str | None = None, commands: Iterable[str] | None = None, **__: object) -> None:
     frame = sys._getframe(1)
     if actor := _actor_to_stop(frame):
         from monarch.debugger.session import debugger_for
 
-        debugger_for(actor).stop_soon(frame, header)
+        debugger_for(actor).stop_soon(frame, header, commands)
+
+
+async def set_trace_async(*, header: str | None = None, commands: Iterable[str] | None = None) -> None:
+    frame = sys._getframe(1)
+    if actor := _actor_to_stop(frame):
+        from monarch.debugger.session import debugger_for
+
+        await debugger_for(actor).stop_in_task(frame, header, commands)
 
 
 def post_mortem(t: TracebackType | BaseException | None = None) -> None:
@@ -86,6 +95,10 @@ def _visit(frame: FrameType, kind: str = "") -> int:
     place = (kind + frame.f_code.co_filename, frame.f_lineno)
     _visits[place] += 1
     return _visits[place]
+
+
+def _prepare_pdb(pdb: ModuleType) -> None:
+    vars(pdb).update(set_trace=set_trace, set_trace_async=set_trace_async, post_mortem=post_mortem)
 
 
 def _prepare_torch(dist: Any) -> None:

@@ -6,7 +6,6 @@ import inspect
 import io
 import linecache
 import os
-import pdb
 import queue
 import rlcompleter
 import socket
@@ -14,12 +13,13 @@ import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FrameType, TracebackType
 from typing import Any, NoReturn
 
 from monarch.debugger.client import controller_at
 from monarch.debugger.protocol import Complete, Input, Key, Order, Session
+from monarch.debugger.thread_pdb import ThreadPdb, outside_tracing
 from monarch.logs import tagging
 from monarch.runtime import addresses, frames
 from monarch.runtime.context import Context, Instance, context
@@ -28,7 +28,7 @@ from monarch.runtime.future import is_done_within
 from monarch.runtime.node import local_node
 from monarch.runtime.port import Port, open_port
 from monarch.runtime.queues import get_within
-from monarch.runtime.serialize import Payload, dump
+from monarch.runtime.serialize import Payload
 
 _CHECK_SECONDS = 1.0
 _SUSPENDING = inspect.CO_COROUTINE | inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
@@ -38,8 +38,6 @@ interrupt_main_thread: Callable[[], NoReturn] | None = None
 
 _local = threading.local()
 _debuggers: weakref.WeakSet["RankDebugger"] = weakref.WeakSet()
-# pdb swaps sys.stdout for the whole process while it runs a statement.
-_running_statement = threading.RLock()
 
 
 class _Aborted(BaseException):
@@ -70,10 +68,10 @@ class _Holder:
         weakref.finalize(self, debugger.close).atexit = False
 
 
-class RankDebugger(pdb.Pdb):
+class RankDebugger(ThreadPdb):
     def __init__(self, actor: Instance) -> None:
         self._written = io.StringIO()
-        super().__init__(stdin=self, stdout=self._written, nosigint=True, readrc=False)  # type: ignore[arg-type]
+        super().__init__(stdin=self, stdout=self._written)
         self.calls: set[Context] = set()
         self.is_stopped = False
         self._pid, self._root = os.getpid(), actor.root
@@ -87,52 +85,53 @@ class RankDebugger(pdb.Pdb):
         self._asked_at = ("", 0)
         self._skipped: set[tuple[str, int]] = set()
         self._was_asked_for = self._has_continued = self._was_aborted = False
+        self._is_answering = False
+        """Whether a console waits for what pdb writes."""
+        self._order: Order | None = None
         self.currentbp = 0
         _debuggers.add(self)
 
-    def stop_soon(self, frame: FrameType, header: str | None = None) -> None:
-        """As `breakpoint()` does: on the next line, or from Python 3.13 on this one."""
-        if not self.is_stopped and (frame.f_code.co_filename, frame.f_lineno) not in self._skipped:
-            if header is not None:
-                self.message(header)
-            self._was_asked_for, self._asked_at = True, (frame.f_code.co_filename, frame.f_lineno)
-            self.set_trace(frame)
+    def stop_soon(self, frame: FrameType, header: str | None, commands: Iterable[str] | None) -> None:
+        """As `breakpoint()` does: once the call has returned, on the same line."""
+        if self._accepts_stop(frame, header):
+            self.set_trace(frame, commands=commands)
+
+    async def stop_in_task(self, frame: FrameType, header: str | None, commands: Iterable[str] | None) -> None:
+        """As `pdb.set_trace_async()` does, after which the prompt takes `await`."""
+        if self._accepts_stop(frame, header):
+            await self.set_trace_async(frame, commands=commands)
 
     def stop_now(self, frame: FrameType) -> None:
         """Stop in the middle of a line, even one that is waiting. It carries on from there."""
-        if self.is_stopped or (frame.f_code.co_filename, frame.f_lineno) in self._skipped:
-            return
-        sys.settrace(None)
-        self._was_asked_for, self._asked_at = True, (frame.f_code.co_filename, frame.f_lineno)
-        self.reset()
-        stack = [each for each, _ in traceback.walk_stack(frame)]
-        self.botframe = stack[-1]
-        self.interaction(frame, None)
-        if not self._has_continued or self.breaks:
-            for each in stack:
-                each.f_trace = self.trace_dispatch
-            sys.settrace(self.trace_dispatch)
+        frame = outside_tracing(frame)
+        if self._accepts_stop(frame):
+            self.interact_at(frame)
+            if not self._has_continued or self.breaks:
+                self.trace_from(frame)
 
     def post_mortem(self, error: BaseException | None, traceback: TracebackType | None = None) -> None:
         if self.is_stopped:
             return
-        sys.settrace(None)
+        self.stop_trace()
         self._was_asked_for, self._asked_at = True, ("", 0)
         summary = "an error" if error is None else summarize(error)
         self._session = self._session._replace(error=summary)
         self.message(summary)
         self.reset()
+        # Given the error itself, pdb has `$_exception`, and `exceptions` for its causes.
+        is_errors_own = error is not None and traceback in (None, error.__traceback__)
         with contextlib.suppress(bdb.BdbQuit):
-            self.interaction(None, traceback or getattr(error, "__traceback__", None))
+            self.interaction(None, error if is_errors_own else traceback)
         self._session = self._session._replace(error=None)
 
     def leave_call(self, call: Context, error: BaseException | None) -> None:
         self.calls.discard(call)
         if not self.calls:
-            sys.settrace(None)
+            self.stop_trace()
         if isinstance(error, Exception) and not isinstance(error, bdb.BdbQuit) and not self._was_aborted:
             self.post_mortem(error)
         if not self.calls:
+            self.let_go()
             del _local.holder
 
     def close(self) -> None:
@@ -145,7 +144,7 @@ class RankDebugger(pdb.Pdb):
 
     # What follows is called by pdb.
 
-    def interaction(self, frame: FrameType | None, traceback: Any) -> None:
+    def interaction(self, frame: FrameType | None, tb_or_exc: Any) -> None:
         is_wanted = self._was_asked_for or bool(self.currentbp)
         if not self._was_asked_for and frame:
             self._asked_at = (frame.f_code.co_filename, frame.f_lineno)
@@ -153,13 +152,14 @@ class RankDebugger(pdb.Pdb):
         self.currentbp = 0
         # An order that came while the rank was stepping was meant for this stop, but not for a breakpoint.
         orders = [self._inbox.get().load() for _ in range(self._inbox.qsize())]
+        self._is_answering &= not orders
         if os.getpid() != self._pid or (Order.CONTINUE in orders and not is_wanted):
             self.set_continue()
             self._take_written()
             return
         self.is_stopped = True
         try:
-            super().interaction(frame, traceback)
+            super().interaction(frame, tb_or_exc)
         except _Aborted:
             self._abort()
         finally:
@@ -176,34 +176,30 @@ class RankDebugger(pdb.Pdb):
         except KeyboardInterrupt:
             raise _Aborted from None
 
+    def postcmd(self, stop: bool, line: str) -> bool:
+        if self.cmdqueue:  # The last in the queue shows the place, which is for the prompt.
+            self._print_unasked()
+        return stop
+
     def readline(self) -> str:
         written = self._take_written()
         prompt = self.prompt if written.endswith(self.prompt) else written.rpartition("\n")[2]
-        frame, line = self.stack[self.curindex]
-        code = frame.f_code
-        self._session = self._session._replace(
-            filename=code.co_filename,
-            lineno=line,
-            function=code.co_name,
-            source=linecache.getline(code.co_filename, line).strip(),
-        )
-        tagging.pause()
-        self._controller.stopped.broadcast(self._session._replace(prompt=prompt, output=written.removesuffix(prompt)))
-        while isinstance(received := self._receive(), Complete):
-            received.reply_to.send(self._completions(received.text, frame))
+        received = self._order or self._ask(prompt, written.removesuffix(prompt))
+        self._order = None
         if isinstance(received, str):
+            self._is_answering = True
             return received + "\n"
+        if prompt != self.prompt or self.commands_defining:
+            self._order = received
+            return ""  # The end of input drops a statement that is half typed, and ends a list of `commands`.
         if received is Order.ABORT:
             raise _Aborted
         if received is Order.SKIP:
             self._skipped.add(self._asked_at)
-        if prompt != self.prompt:  # Only an empty line ends a statement that is half typed.
-            self._inbox.put(dump(received))
-            return "\n"
         return "continue\n"
 
     def set_continue(self) -> None:
-        self._has_continued = True
+        self._has_continued, self._is_answering = True, False
         super().set_continue()
 
     def stop_here(self, frame: FrameType) -> bool:
@@ -230,10 +226,6 @@ class RankDebugger(pdb.Pdb):
             index = own[-1] if own else index
         return visible, index
 
-    def default(self, line: str) -> None:
-        with _running_statement:
-            super().default(line)
-
     def do_clear(self, arg: str) -> Any:
         """cl(ear) [filename:lineno | bpnumber ...]: clear breakpoints, or all of them."""
         # pdb would ask for confirmation on the real stdin.
@@ -246,6 +238,36 @@ class RankDebugger(pdb.Pdb):
     do_cl = do_clear
     # `debug` starts a plain pdb, which would swallow Stop.
     do_restart = do_interact = do_debug = do_run
+
+    def _accepts_stop(self, frame: FrameType, header: str | None = None) -> bool:
+        place = (frame.f_code.co_filename, frame.f_lineno)
+        if self.is_stopped or place in self._skipped:
+            return False
+        self._was_asked_for, self._asked_at = True, place
+        if header is not None:
+            self.message(header)
+            self._print_unasked()
+        return True
+
+    def _print_unasked(self) -> None:
+        """A header, or what a breakpoint's commands show, is the rank's own output: there may never be a prompt."""
+        if not self._is_answering:
+            print(self._take_written(), end="", flush=True)
+
+    def _ask(self, prompt: str, output: str) -> str | Order:
+        frame, line = self.stack[self.curindex]
+        code = frame.f_code
+        self._session = self._session._replace(
+            filename=code.co_filename,
+            lineno=line,
+            function=code.co_name,
+            source=linecache.getline(code.co_filename, line).strip(),
+        )
+        tagging.pause()
+        self._controller.stopped.broadcast(self._session._replace(prompt=prompt, output=output))
+        while isinstance(received := self._receive(), Complete):
+            received.reply_to.send(self._completions(received.text, frame))
+        return received
 
     def _take_written(self) -> str:
         written = self._written.getvalue()
@@ -269,9 +291,7 @@ class RankDebugger(pdb.Pdb):
 
     def _abort(self) -> None:
         self._was_aborted = True
-        self.forget()
-        self.breaks = {}
-        self.set_continue()
+        self.let_go()
         self._controller.ended.broadcast(self._session, "finished")
         if interrupt_main_thread and threading.current_thread() is threading.main_thread():
             interrupt_main_thread()
@@ -285,9 +305,10 @@ class RankDebugger(pdb.Pdb):
                 linecache.cache[filename] = (0, None, list(lines), filename)
 
     def _completions(self, text: str, frame: FrameType) -> list[str]:
-        local_names = self.curframe_locals if sys.version_info < (3, 13) else frame.f_locals
-        completer = rlcompleter.Completer({**frame.f_globals, **local_names})
+        completer = rlcompleter.Completer({**frame.f_globals, **frame.f_locals})
         try:
+            if text.startswith("$"):
+                return self.complete_p(text, text, 0, len(text))
             matches = completer.attr_matches(text) if "." in text else completer.global_matches(text)
         except Exception:  # Reading attributes runs user code. There is then nothing to offer.
             return []

@@ -13,16 +13,21 @@ from prompt_toolkit.completion import CompleteEvent, Completer, Completion, Thre
 from prompt_toolkit.document import Document
 from prompt_toolkit.history import FileHistory
 from prompt_toolkit.lexers import PygmentsLexer
+from prompt_toolkit.output import ColorDepth
 from prompt_toolkit.patch_stdout import patch_stdout
+from pygments import highlight
+from pygments.formatters.terminal import TerminalFormatter
 from pygments.lexers.python import PythonLexer
 
 from monarch.debugger import commands
-from monarch.debugger.console import Console, Screen
+from monarch.debugger.console import MID_STATEMENT, Console, Screen
 from monarch.runtime.errors import SupervisionError, group_ranks
 from monarch.runtime.future import call_in_loop
 from monarch.runtime.selector import label_of
 
 _PDB_COMMANDS = sorted(name.removeprefix("do_") for name in dir(pdb.Pdb) if re.fullmatch(r"do_[a-z]{2,}", name))
+# After any label of ranks: the current line, or one of a listing.
+_SOURCE = re.compile(r"^((?:\[[^]\n]*\])? *(?:-> |\d+ +B?(?:->|>>)?\t))(.+)$", re.MULTILINE)
 _TOGETHER_SECONDS = 0.1
 _CHECK_SECONDS = 1.0
 
@@ -33,7 +38,7 @@ class _Completer(Completer):
 
     def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterator[Completion]:
         before = document.text_before_cursor
-        word = re.split(r"[^\w.]", before)[-1]
+        word = re.split(r"[^\w.$]", before)[-1]
         for candidate in dict.fromkeys(self._candidates(before.removesuffix(word).lstrip(), word)):
             if candidate.startswith(word):
                 yield Completion(candidate, -len(word))
@@ -67,14 +72,22 @@ class Terminal(Screen):
             lexer=PygmentsLexer(PythonLexer),
             complete_while_typing=False,  # Completing an attribute runs code on the rank.
         )
+        self._last_line = ""
+
+    def write(self, text: str) -> None:
+        """Source is coloured here and not by pdb, as a rank cannot know who will read it."""
+        if self._session.app.color_depth is not ColorDepth.MONOCHROME:
+            text = _SOURCE.sub(lambda line: line[1] + _coloured(line[2]), text)
+        super().write(text)
 
     def read(self, prompt: str, console: Console) -> str | None:
         app = self._session.app
         app_started = lambda: app.create_background_task(self._show_news(console))  # noqa: E731
         try:
             with patch_stdout(raw=True):
-                return self._session.prompt(
+                line = self._session.prompt(
                     prompt,
+                    default=_indent_after(self._last_line) if console.inner_prompt() == MID_STATEMENT else "",
                     completer=ThreadedCompleter(_Completer(console)),
                     bottom_toolbar=lambda: _toolbar(console),
                     pre_run=app_started,  # type: ignore[arg-type]
@@ -84,6 +97,8 @@ class Terminal(Screen):
                 )
         except KeyboardInterrupt:
             return None
+        self._last_line = line or self._last_line
+        return line
 
     async def _show_news(self, console: Console) -> None:
         loop, arrived, app = asyncio.get_running_loop(), asyncio.Event(), self._session.app
@@ -104,6 +119,14 @@ class Terminal(Screen):
             if (console.prompt() != prompt or console.is_over()) and not app.is_done:
                 app.exit(result=None)
             app.invalidate()
+
+
+def _coloured(code: str) -> str:
+    return str(highlight(code, PythonLexer(), TerminalFormatter())).removesuffix("\n")
+
+
+def _indent_after(line: str) -> str:
+    return line.removesuffix(line.lstrip()) + "    " * line.rstrip().endswith(":")
 
 
 def _toolbar(console: Console) -> str:

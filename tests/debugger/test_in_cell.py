@@ -2,14 +2,10 @@
 
 import os
 import signal
-import sys
 
 import pytest
 
 from tests.support import is_alive, wait_until
-
-# From 3.13, breakpoint() stops on its own line, so reaching the next takes a step.
-SETTLE = ["n"] * (sys.version_info >= (3, 13))
 
 STEP = """
 %%remote
@@ -36,7 +32,8 @@ dividers = procs.slice(gpus=slice(1, 3)).spawn("dividers", Divider)
 
 @pytest.fixture
 def mesh(kernel):
-    kernel.ok("%monarch start hosts=1 gpus=3 --backend gloo\n%remote import os, threading, time")
+    kernel.ok("%monarch start hosts=1 gpus=3 --backend gloo")
+    kernel.ok("%remote import asyncio, gc, os, pdb, sys, threading, time, weakref")
     return kernel
 
 
@@ -48,7 +45,7 @@ def debug(kernel, code, *lines):
 
 
 def assert_healthy(mesh):
-    assert mesh.ok("%remote x = torch.ones(1); dist.all_reduce(x); x.item(), __import__('sys').gettrace()").shown == [
+    assert mesh.ok("%remote x = torch.ones(1); dist.all_reduce(x); x.item(), sys.gettrace()").shown == [
         "[0-2] (3.0, None)"
     ]
 
@@ -56,7 +53,7 @@ def assert_healthy(mesh):
 def test_commands_go_to_all_ranks_and_equal_replies_merge(mesh):
     running = mesh.send(STEP)
     assert mesh.answer("cast ranks(:) p loss") == "monarch_dbg> "
-    for line in [*SETTLE, "w", "ll", "cast ranks(gpus=(0,2), hosts=0) p 'chosen'", "cast ranks(0,) n", "help", "c"]:
+    for line in ["n", "w", "ll", "cast ranks(gpus=(0,2), hosts=0) p 'chosen'", "cast ranks(0,) n", "help", "c"]:
         mesh.answer(line)
     out = mesh.finish(running).stdout
     assert out.startswith("MONARCH DEBUGGER")
@@ -70,7 +67,7 @@ def test_commands_go_to_all_ranks_and_equal_replies_merge(mesh):
 
 
 def test_a_rank_that_steps_into_a_collective_shows_as_running(mesh):
-    out = debug(mesh, STEP, *SETTLE, "ranks 0", "n", "list", "ranks", "ranks :", "n", "p loss.item()", "c").stdout
+    out = debug(mesh, STEP, "n", "ranks 0", "n", "list", "ranks", "ranks :", "n", "p loss.item()", "c").stdout
     assert "[0] (running)\n[0] running, from step" in out
     assert out.count("Commands go to rank 0.") == 2
     assert "sum 5" in out
@@ -104,17 +101,103 @@ def test_attach_replays_the_last_output(mesh):
     assert "Rank 7 has not stopped. These have: 0-2." in out
 
 
-@pytest.mark.skipif(not SETTLE, reason="pdb reads statements of several lines from Python 3.13")
 def test_a_statement_of_several_lines(mesh):
     assert "[0-2] 0\n      1\n" in debug(mesh, STEP, "for i in range(2):", "    print(i)", "", "c").stdout
 
 
-@pytest.mark.parametrize("lines", [["q"], [None], ["attach 1", "exit()"], ["debug abs(1)", "exit"]], ids=str)
+def test_a_header_and_commands_show_with_or_without_a_prompt(mesh):
+    code = "%%remote\nx = 7\nbreakpoint(header='Look', commands=['p x'])\npdb.set_trace(commands=['p -x', 'c'])"
+    out = debug(mesh, code, "c").stdout
+    assert out.startswith("[0-2] Look\n[0-2] 7\nMONARCH DEBUGGER")
+    assert out.endswith("-> breakpoint(header='Look', commands=['p x'])\n[0-2] -7\n")
+
+
+def test_a_breakpoint_takes_a_list_of_commands(mesh):
+    running = mesh.send("%%remote\nbreakpoint()\nfor i in range(2):\n    x = i")
+    prompts = [mesh.answer(line).strip() for line in ("b 3", "commands", "p 'at', i", "c", "c")]
+    assert prompts == ["monarch_dbg>", "monarch_dbg>", "(com)", "(com)", "monarch_dbg>"]
+    assert mesh.finish(running).stdout.endswith("[0-2] ('at', 0)\n[0-2] ('at', 1)\n")
+
+
+def test_await_at_the_prompt(mesh):
+    code = "%%remote\nasync def f(x):\n    await pdb.set_trace_async()\n    return x\nawait f(1)"
+    lines = ["x = await asyncio.sleep(0.01, rank // 2)", "await missing()", "p $_asynctask.done()", "n", "c"]
+    result = debug(mesh, code, *lines)
+    for expected in ["[0-2] stopped in f", "[0-2] *** NameError", "[0-2] False\n", "-> return x"]:
+        assert expected in result.stdout
+    assert (result.shown, result.stderr) == (["[0-1] 0", "[2] 1"], "")
+    assert debug(mesh, code, "q").error_name == "KeyboardInterrupt"
+    assert_healthy(mesh)
+
+
+@pytest.mark.parametrize("stop", ["breakpoint()", "await pdb.set_trace_async()"])
+def test_code_that_survives_pdbs_quit_stops_again(mesh, stop):
+    code = f"%%remote --ranks 0\nfor i in range(2):\n    try: {stop}\n    except Exception: pass"
+    assert debug(mesh, code, "cast ranks(0) q", "p 'at', i", "c").stdout.endswith("[0] ('at', 1)\n")
+
+
+def test_threads_step_apart_with_variables_of_their_own(mesh):
+    code = """
+        %%remote --ranks 0 --bg
+        pdb.set_default_backend("monitoring")
+        def work(name):
+            breakpoint()
+            return name
+        threads = [threading.Thread(target=work, args=[name]) for name in "ab"]
+        for each in threads: each.start()
+        for each in threads: each.join()
+    """
+    mesh.ok(code.rstrip())
+    sessions = "len(__import__('monarch_kernel').current()._link.debugger.list.call_one().get())"
+    wait_until(lambda: mesh.value(sessions) == 2)
+    lines = ["n", "if name:", "    twice = name * 2", "", "$mine = twice"]
+    lines += ["cast ranks(0) $mine, $_frame.f_locals['name'], $_frame.f_lineno"]
+    out = debug(mesh, "%monarch debug", *lines, "c").stdout
+    assert ("[0] ('aa', 'a', 4)\n" in out, "[0] ('bb', 'b', 4)\n" in out) == (True, True), out
+
+
+def test_nothing_of_a_session_outlasts_the_cell(mesh):
+    code = """
+        %%remote
+        def inner(): breakpoint()
+        def outer():
+            global seen
+            big = torch.ones(1); seen = weakref.ref(big)
+            eval("inner()", {"inner": inner})
+        outer()
+    """
+    debug(mesh, code.rstrip(), "b 1", "u 2", "display big.shape", "$kept = big", "c")
+    left = "gc.collect(); seen(), [name for name in dir() if '__pdb' in name], pdb.Pdb._last_pdb_instance"
+    assert mesh.ok(f"%remote {left}").shown == ["[0-2] (None, [], None)"]
+
+
+def test_after_continue_nothing_is_traced_and_compiled_code_runs(mesh):
+    code = """
+        %%remote --ranks 0
+        import dis
+        graphs = []
+        @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True, dynamic=False)
+        def double(x): return x * 2
+        def work():
+            breakpoint()
+            double(torch.ones(1))
+            double(torch.ones(2))
+            return [each for each in dis.get_instructions(work, adaptive=True) if "INSTRUMENTED" in each.opname]
+        work(), sys.gettrace(), double(torch.ones(1)).item(), len(graphs)
+    """
+    assert debug(mesh, code.rstrip(), "n", "c").shown == ["[0] ([], None, 2.0, 2)"]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [["q"], [None], ["attach 1", "exit()"], ["debug abs(1)", "exit"], ["x = (", None], ["b 3", "commands", None]],
+    ids=str,
+)
 def test_quit_or_stop_ends_the_cell_on_all_ranks(mesh, lines):
     running = mesh.send("%%remote\nif rank: breakpoint()\ndist.barrier()\ndone = True")
     for line in lines:
         mesh.answer(line)
-    if lines == [None]:
+    if lines[-1] is None:
         mesh.interrupt()
     result = mesh.finish(running)
     assert (result.error_name, "did not stop" in result.error) == ("KeyboardInterrupt", False)
@@ -171,6 +254,21 @@ def test_post_mortem_of_the_ranks_that_raised(mesh):
         assert (result.status, "[2] post-mortem of RuntimeError" in result.stdout) == ("ok", True)
         assert result.stdout.endswith("[2] 3\n")
     assert_healthy(mesh)
+
+
+def test_a_post_mortem_reaches_the_causes_of_the_error(mesh):
+    mesh.fails("%%remote\ndef f(by): 1 / by\ntry: f(0)\nexcept Exception as error: raise ValueError from error")
+    out = debug(mesh, "%monarch debug", "exceptions 0", "p by, type($_exception).__name__", "c").stdout
+    assert out.endswith("[0-2] (0, 'ZeroDivisionError')\n")
+
+
+def test_a_cell_that_runs_with_breakpoints_set_is_paused_in_its_own_code(mesh):
+    start = "breakpoint(commands=['b 5', 'c'])"
+    mesh.ok(f"%%remote --bg\n{start}\ngo = False\nwhile not go:\n    x = 1\nrank")
+    wait_until(lambda: "[0-2] True" in mesh.ok("%monarch peek 'x' in globals()").stdout)
+    out = debug(mesh, "%monarch debug", "w", "go = True", "clear", "c").stdout
+    assert ("stopped in <module>" in out, ".py" in out) == (True, False), out
+    assert mesh.ok("%monarch wait").shown == ["[0] 0", "[1] 1", "[2] 2"]
 
 
 def test_a_background_cell_is_paused_where_it_is(mesh):

@@ -101,6 +101,28 @@ def test_notices_come_above_the_prompt_and_a_death_returns_it(script):
         pty.expect(pexpect.EOF)
 
 
+def test_source_is_coloured_and_statements_are_indented(script, monkeypatch):
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    process = script()
+    with terminal(MONARCH, "debug") as pty:
+        pty.expect(r"-> \x1b\[[\d;]+mbreakpoint")
+        enter(pty, "ll", r"\t.*\x1b\[[\d;]+mreturn")
+        enter(pty, "for _ in range(2):", "")
+        enter(pty, "loss_of_step += 10", "")
+        enter(pty, "", "")
+        prompt(pty)
+        pty.send("p $_fr\t")
+        pty.expect_exact("ame")
+        pty.send(".f_code.co_name\r")
+        pty.expect_exact("[0-2] 'train'")
+        enter(pty, "exit", "The ranks stay paused")
+    monkeypatch.setenv("NO_COLOR", "1")
+    with terminal(MONARCH, "debug") as pty:
+        pty.expect_exact("-> breakpoint()")
+        enter(pty, "c", pexpect.EOF)
+    assert process.communicate() == ("[21, 21, 22]\n", "")
+
+
 def test_several_candidates_are_listed(script):
     assert "has a mesh running" in monarch("debug").stderr
     first, second = script("first"), script("second")

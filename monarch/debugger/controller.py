@@ -125,6 +125,7 @@ class DebugController(Actor, Sink):
             if keys is None or session.key in keys:
                 self._send(session, order)
                 del self._sessions[session.key]
+                self._awaited.pop(session.key, None)  # Or its next stop would pass for a reply, and be news to nobody.
 
     def _send(self, session: Session, what: str | Order) -> None:
         session.inbox.send(what)

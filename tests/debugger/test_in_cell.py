@@ -205,6 +205,15 @@ def test_quit_or_stop_ends_the_cell_on_all_ranks(mesh, lines):
     assert_healthy(mesh)
 
 
+def test_stop_during_a_command_leaves_the_next_breakpoint_its_prompt(mesh, tmp_path):
+    running = mesh.send("%remote breakpoint()")
+    mesh.answer(f"os.makedirs('{tmp_path}/begun', exist_ok=True); time.sleep(60)")
+    wait_until((tmp_path / "begun").exists)
+    mesh.interrupt()
+    assert mesh.finish(running).error_name == "KeyboardInterrupt"
+    assert debug(mesh, "%remote breakpoint()", "p 6 * 7", "c").stdout.endswith("[0-2] 42\n")
+
+
 def test_with_no_input_it_says_where_and_goes_on(mesh):
     result = mesh.finish(mesh.send("%%remote\nfor i in range(999):\n    breakpoint()\n    x = i\nx", allow_stdin=False))
     assert "There is no input to debug with" in result.stdout

@@ -9,6 +9,9 @@ from monarch.runtime.port import Port
 CELL_ACTOR = "cell"
 """The name of the actor that runs a notebook's cells, which goes without saying."""
 
+CANCEL = "\x03"
+"""The line that stands for Ctrl-C. It drops a statement that is half typed, and ends a list of `commands`."""
+
 
 class Key(NamedTuple):
     """One thread of one rank, which has a pdb of its own."""

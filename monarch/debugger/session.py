@@ -18,7 +18,7 @@ from types import FrameType, TracebackType
 from typing import Any, NoReturn
 
 from monarch.debugger.client import controller_at
-from monarch.debugger.protocol import Complete, Input, Key, Order, Session
+from monarch.debugger.protocol import CANCEL, Complete, Input, Key, Order, Session
 from monarch.debugger.thread_pdb import ThreadPdb, outside_tracing
 from monarch.logs import tagging
 from monarch.runtime import addresses, frames
@@ -186,12 +186,14 @@ class RankDebugger(ThreadPdb):
         prompt = self.prompt if written.endswith(self.prompt) else written.rpartition("\n")[2]
         received = self._order or self._ask(prompt, written.removesuffix(prompt))
         self._order = None
+        # Within a statement or a list of `commands`, the end of input leads back to the prompt. There, it would quit.
+        is_within = prompt != self.prompt or self.commands_defining
         if isinstance(received, str):
             self._is_answering = True
-            return received + "\n"
-        if prompt != self.prompt or self.commands_defining:
+            return "" if is_within and received == CANCEL else received + "\n"
+        if is_within:
             self._order = received
-            return ""  # The end of input drops a statement that is half typed, and ends a list of `commands`.
+            return ""
         if received is Order.ABORT:
             raise _Aborted
         if received is Order.SKIP:

@@ -21,6 +21,7 @@ from pygments.lexers.python import PythonLexer
 
 from monarch.debugger import commands
 from monarch.debugger.console import MID_STATEMENT, Console, Screen
+from monarch.debugger.protocol import CANCEL
 from monarch.runtime.errors import SupervisionError, group_ranks
 from monarch.runtime.future import call_in_loop
 from monarch.runtime.selector import label_of
@@ -96,7 +97,7 @@ class Terminal(Screen):
                     in_thread=asyncio._get_running_loop() is not None,
                 )
         except KeyboardInterrupt:
-            return None
+            return CANCEL if console.inner_prompt() else None
         self._last_line = line or self._last_line
         return line
 

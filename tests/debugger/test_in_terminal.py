@@ -101,7 +101,7 @@ def test_notices_come_above_the_prompt_and_a_death_returns_it(script):
         pty.expect(pexpect.EOF)
 
 
-def test_source_is_coloured_and_statements_are_indented(script, monkeypatch):
+def test_source_is_coloured_and_statements_are_indented_or_dropped(script, monkeypatch):
     monkeypatch.delenv("NO_COLOR", raising=False)
     process = script()
     with terminal(MONARCH, "debug") as pty:
@@ -110,6 +110,9 @@ def test_source_is_coloured_and_statements_are_indented(script, monkeypatch):
         enter(pty, "for _ in range(2):", "")
         enter(pty, "loss_of_step += 10", "")
         enter(pty, "", "")
+        enter(pty, "half = (", "")
+        prompt(pty)
+        pty.send("\x03")
         prompt(pty)
         pty.send("p $_fr\t")
         pty.expect_exact("ame")

@@ -1,5 +1,6 @@
 """The command loop. Its input and output are a terminal's or a notebook cell's."""
 
+import contextlib
 import queue
 import time
 from collections.abc import Callable, Sequence
@@ -73,6 +74,11 @@ class Console:
         finally:
             self._controller.listen.broadcast(port, False)
             port.close()
+
+    def wait_for_first(self) -> None:
+        """Ranks that were asked to pause report a moment after they have agreed. One in native code may never."""
+        with contextlib.suppress(TimeoutError):
+            self._controller.wait_pending_session.call_one().get(_PATIENCE)
 
     def skip(self, before_saying: Callable[[], None]) -> None:
         """With nobody to ask: say where the ranks would have stopped, and let them go on."""

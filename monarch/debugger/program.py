@@ -26,6 +26,8 @@ def screen_here() -> Screen:
 
 def prompt_in_cell(console: Console, before_prompt: Callable[[], None] = lambda: None, stays: bool = False) -> bool:
     """Debug from within a cell that is waiting for the ranks. Returns whether the user wants the cell ended."""
+    if stays:
+        console.wait_for_first()
     kernel = getattr(interactive_shell(), "kernel", None)
     if kernel and not kernel.get_parent("shell").get("content", {}).get("allow_stdin"):
         console.skip(before_prompt)

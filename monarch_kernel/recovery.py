@@ -118,7 +118,7 @@ class Recovery:
         """Operations that are still in flight would write into the next iteration's gradients."""
         try:
             await asyncio.wait_for(self._crew.on(self._crew.all).settle.call(spared).as_asyncio(), _SETTLE_SECONDS)
-        except (TimeoutError, ActorError):
+        except TimeoutError, ActorError:
             self.must_reconnect = True
             self._crew.release("operations of a failed cell did not finish", close=True, spared=spared)
 

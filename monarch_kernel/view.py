@@ -7,7 +7,6 @@ import time
 from monarch.debugger.console import Console
 from monarch.logs.terminal import kernel_shell, write
 from monarch.runtime.port import Port, open_port
-from monarch.runtime.queues import get_within
 from monarch.runtime.serialize import Payload
 from monarch_kernel.gallery import Gallery
 from monarch_kernel.protocol import ANONYMOUS, Bars, Display, Event, Progress, Redraw, Text
@@ -28,7 +27,7 @@ class View:
         self._keys: set[str] = set()
 
     def show_until_signal(self, deadline: float | None) -> Signal:
-        while isinstance(item := get_within(self.inbox, deadline and max(0, deadline - time.monotonic())), Payload):
+        while isinstance(item := self.inbox.get(timeout=deadline and max(0, deadline - time.monotonic())), Payload):
             self._show(item.load())
         return item
 

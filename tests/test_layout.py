@@ -45,3 +45,8 @@ def test_front_ends_stay_light(module, heavy):
 
 def test_the_export_list_is_complete():
     assert sorted(name for name in vars(monarch.actor) if not name.startswith("_")) == sorted(monarch.actor.__all__)
+
+
+def test_using_a_mesh_brings_no_torch_into_the_front_end():
+    use = "mesh = monarch_kernel.start(1); mesh.push(x=1); mesh.run('x;'); mesh.status(); mesh.stop()"
+    assert run_script(f"import sys, monarch_kernel; {use}; print('torch' in sys.modules)").stdout == "False\n"

@@ -26,7 +26,7 @@ from monarch.runtime.errors import SupervisionError
 _ANSWER_SECONDS = 5
 _DEFAULT_GROUP = "default_pg/0//"
 
-_in_cell: "ChildStores | None" = None
+_in_cell: ChildStores | None = None
 
 
 class ChildStores:

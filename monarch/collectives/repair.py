@@ -2,11 +2,9 @@
 
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from monarch.runtime.selector import name_ranks
-
-T = TypeVar("T")
 
 _WAYS_OUT = (
     "Nothing was changed. Load a checkpoint into the model and its optimizer on every rank, or build both again. "
@@ -110,7 +108,7 @@ def plan(surveys: Mapping[int, Survey], selected: Collection[int], reconnected: 
     return repairs
 
 
-def _across(by_rank: Mapping[int, Mapping[Hashable, T]]) -> Iterator[tuple[Hashable, dict[int, T]]]:
+def _across[T](by_rank: Mapping[int, Mapping[Hashable, T]]) -> Iterator[tuple[Hashable, dict[int, T]]]:
     for name in dict.fromkeys(name for named in by_rank.values() for name in named):
         yield name, {rank: named[name] for rank, named in by_rank.items() if name in named}
 

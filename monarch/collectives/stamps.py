@@ -5,9 +5,7 @@ import gc
 import itertools
 import weakref
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 Name = tuple[Hashable, int, int]
 
@@ -38,7 +36,7 @@ def instances(*kinds: type) -> list[Any]:
     return [each for each in gc.get_objects() if issubclass(type(each), kinds)]
 
 
-def by_name(objects: Iterable[T], describe: Callable[[T], Hashable]) -> dict[Name, T]:
+def by_name[T](objects: Iterable[T], describe: Callable[[T], Hashable]) -> dict[Name, T]:
     """Name objects by their description and cell, counting alike ones from the newest."""
     named: dict[Name, T] = {}
     for each in sorted(objects, key=lambda each: _stamps.get(each, (0, 0)), reverse=True):

@@ -16,7 +16,6 @@ import torch.distributed as dist
 
 from monarch.collectives import c10d_hooks, gloo_loops
 from monarch.collectives.ledger import Op
-from monarch.runtime.queues import get_within
 
 
 class CollectiveAbandoned(RuntimeError):
@@ -69,7 +68,7 @@ class Waits:
             self._sleepers.add(sleeper)
             self.by_thread[thread] = op
             start(sleeper.put)
-            while not self.is_released(op.key.group) and get_within(sleeper, timeout) is None:
+            while not self.is_released(op.key.group) and sleeper.get(timeout=timeout) is None:
                 pass
         except queue.Empty:
             pass
@@ -77,7 +76,7 @@ class Waits:
             self.by_thread.pop(thread, None)
             self._sleepers.discard(sleeper)
 
-    def in_helper(self, function: Callable[[], object]) -> "torch.futures.Future[Any]":
+    def in_helper(self, function: Callable[[], object]) -> torch.futures.Future[Any]:
         """Run a blocking call on a spare thread. The future's value lists the error, if it raised one."""
         done: torch.futures.Future[Any] = torch.futures.Future()
 
@@ -99,7 +98,7 @@ class Waits:
         jobs.put(job)
         return done
 
-    def finish_helper(self, op: Op, done: "torch.futures.Future[Any]") -> None:
+    def finish_helper(self, op: Op, done: torch.futures.Future[Any]) -> None:
         """Wait for a call that `in_helper` started."""
         if not done.done():
             self.sleep(op, done.add_done_callback)
@@ -116,7 +115,7 @@ class Waits:
             raise CollectiveAbandoned(f"{op.name} was abandoned: {error}") from None
         raise error
 
-    def _help(self, jobs: "queue.SimpleQueue[Callable[[], None]]") -> None:
+    def _help(self, jobs: queue.SimpleQueue[Callable[[], None]]) -> None:
         while True:
             jobs.get()()
             self._idle_helpers.append(jobs)
@@ -148,7 +147,7 @@ class Work(dist.Work):
 
     _lack_futures: set[str] = {"send", "recv"}  # noqa: RUF012 (shared on purpose)
 
-    def __init__(self, waits: Waits, op: Op, inner: dist.Work, on_done: Callable[["Work"], None]) -> None:
+    def __init__(self, waits: Waits, op: Op, inner: dist.Work, on_done: Callable[[Work], None]) -> None:
         super().__init__()
         self._waits, self.op, self._inner, self._on_done = waits, op, inner, on_done
         self._helper: torch.futures.Future[Any] | None = None
@@ -169,7 +168,7 @@ class Work(dist.Work):
         return True
 
     @torch.compiler.disable
-    def get_future(self) -> "torch.futures.Future[Any]":
+    def get_future(self) -> torch.futures.Future[Any]:
         if self._future is not None:
             return self._future
         future = self._inner.get_future()
@@ -220,14 +219,14 @@ class Work(dist.Work):
         with gloo_loops.awake_at(timeout):
             self._inner.wait(timeout)
 
-    def _inner_future(self) -> "torch.futures.Future[Any] | None":
+    def _inner_future(self) -> torch.futures.Future[Any] | None:
         if self.op.name not in self._lack_futures:
             with contextlib.suppress(RuntimeError):
                 return self._inner.get_future()
             self._lack_futures.add(self.op.name)
         return None
 
-    def _finish(self, future: "torch.futures.Future[Any]") -> None:
+    def _finish(self, future: torch.futures.Future[Any]) -> None:
         if not future.done():
             self._waits.check(self.op.name)
         try:

@@ -36,7 +36,7 @@ _RANK = re.compile(r"([0-9]{1,9})\s*")
 
 class DebugCommand:
     @staticmethod
-    def parse(line: str) -> "DebugCommand | None":
+    def parse(line: str) -> DebugCommand | None:
         """Prints what is wrong with a bad line, and returns None."""
         try:
             return parse(line)

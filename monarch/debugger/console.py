@@ -10,7 +10,6 @@ from monarch.debugger.commands import Attach, Cast, Continue, Focus, Help, Ranks
 from monarch.debugger.controller import DebugController
 from monarch.debugger.protocol import Complete, Order, Reply, Session
 from monarch.runtime.port import Port, open_port
-from monarch.runtime.queues import get_within
 from monarch.runtime.selector import SelectorError, label_of, name_ranks
 from monarch.runtime.serialize import Payload
 
@@ -28,7 +27,7 @@ _ARRIVAL_SECONDS = 0.15
 class Screen:
     """Plain input and print, which Jupyter passes to any front end."""
 
-    def read(self, prompt: str, console: "Console") -> str | None:
+    def read(self, prompt: str, console: Console) -> str | None:
         """The next line. None asks to be called again."""
         return input(prompt)
 
@@ -102,7 +101,7 @@ class Console:
         try:
             for session in [each for each in self._targets() if each.is_stopped][:1]:
                 session.inbox.send(Complete(text, port))
-                return list(get_within(answers, _COMPLETION_SECONDS).load())
+                return list(answers.get(timeout=_COMPLETION_SECONDS).load())
         except queue.Empty:
             pass
         finally:

@@ -13,6 +13,8 @@ from typing import Any
 from monarch.logs.authors import author
 from monarch.runtime.context import Instance
 from monarch.runtime.imports import when_imported
+lazy from monarch.collectives import c10d_hooks
+lazy from monarch.debugger.session import debugger_for
 
 _proc_pid: int | None = None
 _visits: Counter[tuple[str, int]] = Counter()
@@ -38,16 +40,12 @@ def running_actor() -> Instance | None:
 def set_trace(*_: object, header: str | None = None, commands: Iterable[str] | None = None, **__: object) -> None:
     frame = sys._getframe(1)
     if actor := _actor_to_stop(frame):
-        from monarch.debugger.session import debugger_for
-
         debugger_for(actor).stop_soon(frame, header, commands)
 
 
 async def set_trace_async(*, header: str | None = None, commands: Iterable[str] | None = None) -> None:
     frame = sys._getframe(1)
     if actor := _actor_to_stop(frame):
-        from monarch.debugger.session import debugger_for
-
         await debugger_for(actor).stop_in_task(frame, header, commands)
 
 
@@ -58,8 +56,6 @@ def post_mortem(t: TracebackType | BaseException | None = None) -> None:
     if traceback is None:
         raise ValueError("A valid traceback must be passed if no exception is being handled")
     if actor := _actor_to_stop(sys._getframe(1)):
-        from monarch.debugger.session import debugger_for
-
         debugger_for(actor).post_mortem(subject if isinstance(subject, BaseException) else sys.exception(), traceback)
 
 
@@ -72,8 +68,6 @@ def _distributed_breakpoint(rank: int = 0, skip: int = 0, timeout_s: float | Non
     has_group = actor is not None and dist.is_initialized()
     is_chosen = actor is None or rank == (dist.get_rank() if has_group else actor.place.rank)
     if is_chosen and (actor := _actor_to_stop(frame)):
-        from monarch.debugger.session import debugger_for
-
         debugger_for(actor).stop_now(frame)
     if has_group:
         dist.barrier()
@@ -103,7 +97,5 @@ def _prepare_pdb(pdb: ModuleType) -> None:
 
 def _prepare_torch(dist: Any) -> None:
     if dist.is_available():
-        from monarch.collectives import c10d_hooks
-
         dist.breakpoint = _distributed_breakpoint
         c10d_hooks.make_default_timeouts_patient()

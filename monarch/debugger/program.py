@@ -14,12 +14,11 @@ from monarch.runtime import future as futures
 from monarch.runtime.ipython import interactive_shell
 from monarch.runtime.port import Port, open_port
 from monarch.runtime.serialize import Payload
+lazy from monarch.debugger.terminal import Terminal
 
 
 def screen_here() -> Screen:
     if sys.stdin and sys.stdin.isatty() and sys.stdout.isatty():
-        from monarch.debugger.terminal import Terminal
-
         return Terminal()
     return Screen()
 

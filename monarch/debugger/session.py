@@ -27,7 +27,6 @@ from monarch.runtime.errors import summarize
 from monarch.runtime.future import is_done_within
 from monarch.runtime.node import local_node
 from monarch.runtime.port import Port, open_port
-from monarch.runtime.queues import get_within
 from monarch.runtime.serialize import Payload
 
 _CHECK_SECONDS = 1.0
@@ -37,14 +36,14 @@ interrupt_main_thread: Callable[[], NoReturn] | None = None
 """Set by an actor that runs cells, for which ending a call means what Stop does."""
 
 _local = threading.local()
-_debuggers: weakref.WeakSet["RankDebugger"] = weakref.WeakSet()
+_debuggers: weakref.WeakSet[RankDebugger] = weakref.WeakSet()
 
 
 class _Aborted(BaseException):
     """Leaves pdb's loop, which would swallow a KeyboardInterrupt."""
 
 
-def debugger_for(actor: Instance) -> "RankDebugger":
+def debugger_for(actor: Instance) -> RankDebugger:
     """This thread's debugger. It lasts until the current call returns, or else until the thread ends."""
     if not hasattr(_local, "holder"):
         _local.holder = _Holder(RankDebugger(actor))
@@ -63,7 +62,7 @@ def is_any_stopped() -> bool:
 class _Holder:
     """Only the thread's own storage refers to it, so it goes at once when the thread ends."""
 
-    def __init__(self, debugger: "RankDebugger") -> None:
+    def __init__(self, debugger: RankDebugger) -> None:
         self.debugger = debugger
         weakref.finalize(self, debugger.close).atexit = False
 
@@ -280,7 +279,7 @@ class RankDebugger(ThreadPdb):
     def _receive(self) -> Input:
         while True:
             try:
-                received: Input = get_within(self._inbox, _CHECK_SECONDS).load()
+                received: Input = self._inbox.get(timeout=_CHECK_SECONDS).load()
                 return received
             except queue.Empty:
                 if self._has_lost_controller():

@@ -16,7 +16,6 @@ from monarch.logs.merge import ROUND_SECONDS, Block, StreamMerger
 from monarch.logs.terminal import write
 from monarch.logs.trim import Allowance, Shown, Trimmer, where_in_log
 from monarch.runtime.messages import Output
-from monarch.runtime.queues import get_within
 lazy from monarch.logs.similar import Summary
 
 
@@ -149,7 +148,7 @@ class Printer:
         while True:
             with contextlib.suppress(queue.Empty):
                 timeout = self._next_round and max(0, self._next_round - time.monotonic())
-                if (job := get_within(self._jobs, timeout)) is None:
+                if (job := self._jobs.get(timeout=timeout)) is None:
                     return
                 job()
             if self._next_round and time.monotonic() >= self._next_round:

@@ -1,9 +1,7 @@
 """Buffers, and batches of transfers."""
 
 import bisect
-from typing import NamedTuple, Self
-
-lazy import torch
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from monarch.rdma import direct
 from monarch.rdma.lender import DROP, local_lender
@@ -13,6 +11,9 @@ from monarch.runtime import calls
 from monarch.runtime import future as futures
 from monarch.runtime.context import current_actor_name
 from monarch.runtime.future import Future
+
+if TYPE_CHECKING:
+    import torch
 
 BACKEND = "tcp"
 

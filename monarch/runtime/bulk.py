@@ -88,7 +88,12 @@ class SegmentPool:
     def release(self, reader: str, inode: int | None = None) -> None:
         """Note that a process has read one segment once, or that it will read none again."""
         with self._changed:
-            self._release(reader, inode)
+            for segment in self._segments.values():
+                if reader in segment.readers and inode in (None, segment.inode):
+                    segment.readers.remove(reader)
+                    while inode is None and reader in segment.readers:  # It holds several procs of a local mesh.
+                        segment.readers.remove(reader)
+                    segment.idle_since = time.monotonic()
             self._changed.notify_all()
 
     def trim(self, idle_seconds: float = _IDLE_SECONDS) -> None:
@@ -124,19 +129,9 @@ class SegmentPool:
             is_full = sum(bool(each.readers) for each in self._segments.values()) >= _MOST_SEGMENTS
             return None if is_full else self.reserve(size, receivers)
 
-    # These loops are in calls: from Python 3.12, Ctrl-C in one would skip the end of a `with` block around it.
-
     def _smallest_idle(self, size: int) -> Segment | None:
         fitting = [each for each in self._segments.values() if not each.readers and len(each.pages) >= size]
         return min(fitting, key=lambda each: len(each.pages), default=None)
-
-    def _release(self, reader: str, inode: int | None) -> None:
-        for segment in self._segments.values():
-            if reader in segment.readers and inode in (None, segment.inode):
-                segment.readers.remove(reader)
-                while inode is None and reader in segment.readers:  # It holds several procs of a local mesh.
-                    segment.readers.remove(reader)
-                segment.idle_since = time.monotonic()
 
     def _trim(self, idle_seconds: float) -> None:
         for segment in list(self._segments.values()):

@@ -1,6 +1,5 @@
 """Finding the main thread's frames, and telling the user's from ours and from libraries' by their file."""
 
-import gc
 import os
 import site
 import sys
@@ -14,19 +13,10 @@ _STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen")
 _INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
 
 _hidden: tuple[str, ...] = (_PACKAGE,)
-_pausing_gc = threading.Lock()
 
 
 def main_thread_frame() -> FrameType:
-    """Python 3.11 can deadlock if it collects garbage while it lists the threads' frames (CPython's gh-106883)."""
-    with _pausing_gc:
-        was_enabled = gc.isenabled()
-        try:
-            gc.disable()
-            return sys._current_frames()[threading.main_thread().ident or 0]
-        finally:
-            if was_enabled:
-                gc.enable()
+    return sys._current_frames()[threading.main_thread().ident or 0]
 
 
 def hide(*folders: str) -> None:

@@ -14,7 +14,6 @@ from typing import Any
 from monarch.runtime import actor_mesh
 from monarch.runtime import future as futures
 from monarch.runtime.future import Future
-from monarch.runtime.queues import get_within
 from monarch.tensor.interpreter import ANSWER, Instruction
 from monarch.tensor.worker import Worker
 
@@ -91,8 +90,24 @@ class Outbox:
     def flush(self, asked: Team | None = None, question: Instruction | None = None) -> list[Future[Any]]:
         """Send what is queued. Returns the answers of the ranks that are asked, in their order."""
         with self._lock:
-            # In a call, as Python 3.13 skips the end of a `with` block if Ctrl-C lands in some loops within it.
-            return self._flush(asked, question)
+            if self._unsent:
+                self._send(*self._unsent, None)
+                self._unsent = None
+            queued = self._queue[:]
+            entries = [each if isinstance(each, tuple) else (each.team, each.id) for each in queued]
+            if asked:
+                entries.append((asked, question or ANSWER))
+            elif not entries:
+                return []
+            self._batches += 1
+            # No signal handler runs between these two assignments.
+            self._unsent, self._queue[: len(queued)] = (self._batches, entries), ()
+            answers = self._send(self._batches, entries, asked)
+            self._unsent = None
+            for each in queued:
+                if type(each) is _Free:
+                    del self._living[each.id]
+            return answers
 
     def catch_up(self) -> None:
         """After operations were held back."""
@@ -108,26 +123,6 @@ class Outbox:
 
     def join(self) -> None:
         self._thread.join()
-
-    def _flush(self, asked: Team | None, question: Instruction | None) -> list[Future[Any]]:
-        if self._unsent:
-            self._send(*self._unsent, None)
-            self._unsent = None
-        queued = self._queue[:]
-        entries = [each if isinstance(each, tuple) else (each.team, each.id) for each in queued]
-        if asked:
-            entries.append((asked, question or ANSWER))
-        elif not entries:
-            return []
-        self._batches += 1
-        # No signal handler runs between these two assignments.
-        self._unsent, self._queue[: len(queued)] = (self._batches, entries), ()
-        answers = self._send(self._batches, entries, asked)
-        self._unsent = None
-        for each in queued:
-            if type(each) is _Free:
-                del self._living[each.id]
-        return answers
 
     def _pace(self, team: Team) -> None:
         team.unreceipted, team.load = team.unreceipted + team.load, 0
@@ -172,7 +167,7 @@ class Outbox:
             else:
                 self._is_idle = True
                 try:
-                    get_within(self._wake, _TICK_SECONDS if self._queue and not holders else _IDLE_SECONDS)
+                    self._wake.get(timeout=_TICK_SECONDS if self._queue and not holders else _IDLE_SECONDS)
                     quiet_ticks = 0
                     continue
                 except queue.Empty:  # Tensors may have been dropped, which wakes nobody.

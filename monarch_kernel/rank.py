@@ -33,7 +33,7 @@ from monarch.collectives.work import is_caused_by_others
 from monarch.collectives.world import World
 from monarch.debugger import session as debugger
 from monarch.hosts.protocol import DUMP_SIGNAL, dump_path
-from monarch.logs import tagging
+from monarch.logs import orders, tagging
 from monarch.logs.format import TRACE
 from monarch.logs.tagging import flush_streams
 from monarch.runtime import addresses, sources
@@ -176,6 +176,11 @@ class Rank(Actor):
         return self._training.survey()
 
     @endpoint
+    def doubt(self, sites: Collection[orders.Site]) -> Ledger:
+        self._world.activity.doubt(sites)
+        return self._world.ledger()
+
+    @endpoint
     def reconnect(
         self, epoch: int, groups: Sequence[GroupSpec], spared: Collection[str], new_default: str | None, named: int
     ) -> None:
@@ -265,6 +270,7 @@ class Rank(Actor):
         guards.sweep()
         self._child_stores.begin_cell(cell.child_store)
         stamps.cell, self._training.steps.period = cell.number, cell.period
+        orders.begin(cell.period)
         self._world.activity.waits.abandoned = None
         if cell.replay_from is not None:
             self._world.is_replaying = True

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from monarch.collectives import ledger, repair
 from monarch.collectives.c10d_hooks import GroupSpec
 from monarch.collectives.repair import Repairs, Survey
+from monarch.logs import orders
 from monarch.runtime.errors import ActorError, SupervisionError
 from monarch.runtime.future import all_of
 from monarch.runtime.selector import name_ranks
@@ -94,6 +95,9 @@ class Recovery:
         repairs, notes = Repairs(), []
         if self.is_owed:
             surveys = dict(enumerate((await everyone.survey.call(self.period)).values()))
+            if sites := orders.unequal([surveys[rank].orders for rank in self._failed_on]):
+                crew.ledgers = dict(enumerate((await everyone.doubt.call(sites)).values()))
+                self.must_reconnect |= any(each.is_broken for each in crew.ledgers.values())
             spared = set() if self.newcomers else await crew.left_to_threads(self._is_uneven)
             # Settling those would put a barrier among a thread's collectives.
             self.must_reconnect |= bool(self._failed_on and ledger.threaded_groups(crew.ledgers) - spared)

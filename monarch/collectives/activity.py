@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from monarch.collectives.ledger import Key, Op
 from monarch.collectives.work import CollectiveAbandoned, Waits, works_for_cell
-from monarch.logs import authors
+from monarch.logs import authors, orders
 
 
 class Activity:
@@ -19,6 +19,7 @@ class Activity:
         """Makes the cell's next operation raise KeyboardInterrupt."""
         self.forbidden_threads: set[int] = set()
         self._reconnected_at: dict[str, float] = {}
+        self._doubting = threading.Lock()
 
     def admit(self, key: Key, name: str) -> None:
         if self.waits.is_released(key.group):
@@ -30,15 +31,33 @@ class Activity:
             self.background.pop(key, None)
         elif threading.get_ident() in self.forbidden_threads:
             raise RuntimeError(f"{name} cannot run here: it would pair with a collective of the running cell")
-        elif (errand := authors.errand()).ordered_at < self._reconnected_at.get(key.group, 0):
-            # Its partners may have been abandoned, and it would pair with those of a later cell.
-            raise CollectiveAbandoned(
-                f"{name} was abandoned: the group was connected again after a failure, and this thread is from "
-                "before that. Start it again on every rank."
-            )
         else:
-            self.background[key] = threading.current_thread(), errand
+            self._admit_thread(key, name, authors.errand())
         self.last_issued = time.monotonic()
+
+    def _admit_thread(self, key: Key, name: str, errand: authors.Errand) -> None:
+        """One whose partners were abandoned, or never started, would pair with those of a later cell."""
+        with self._doubting:
+            if errand.ordered_at < self._reconnected_at.get(key.group, 0):
+                cause = "the group was connected again after a failure, and this thread is from before that"
+            elif errand.is_doubted:
+                cause = "the cell that started this thread failed, and had not started it on every rank"
+            else:
+                self.background[key] = threading.current_thread(), errand
+                return
+        raise CollectiveAbandoned(f"{name} was abandoned: {cause}. Start it again on every rank.")
+
+    def doubt(self, sites: Collection[orders.Site]) -> None:
+        """Keep what was started there from communicating, and break the groups on which it already has."""
+        with self._doubting:
+            orders.doubt(sites)
+            for key, (_, errand) in self.background.copy().items():
+                if errand.is_doubted:
+                    self.waits.note_failure(key.group)
+
+    def deserted(self) -> frozenset[str]:
+        """The groups whose thread has raised."""
+        return frozenset(key.group for key, (_, errand) in self.background.copy().items() if errand.has_deserted)
 
     def start_afresh(self, reconnected: Collection[str], spared: Collection[str]) -> None:
         self._reconnected_at |= dict.fromkeys(reconnected, time.monotonic())

@@ -39,6 +39,8 @@ class Ledger(NamedTuple):
     """The groups of those keys whose thread, or job in a pool, has not ended."""
     fed: frozenset[str] = frozenset()
     """Those of them whose thread may be getting its work from the cell."""
+    deserted: frozenset[str] = frozenset()
+    """The groups whose thread has raised."""
     unfinished: tuple[Op, ...] = ()
     awaited: tuple[Op, ...] = ()
     """What the cell's thread is blocked on."""
@@ -98,9 +100,13 @@ def _unmatched(
             lacking = _lacking(ledgers, rank, key, count)
             absent = [each for each in lacking if each in finished]
             if absent and key in ledger.background:
-                # While any thread is at it, theirs may yet issue it, unless a failure kept one from starting.
+                # While any thread is at it, theirs may yet issue it, unless it raised or a failure kept it back.
                 at_it = [member for member in key.members if key.group in ledgers[member].threaded]
-                absent = [each for each in absent if each not in at_it and (after_failure or not at_it)]
+                absent = [
+                    each
+                    for each in absent
+                    if each not in at_it and (after_failure or not at_it or key.group in ledgers[each].deserted)
+                ]
             if absent and (key.source != ANY_SOURCE or absent == lacking):
                 yield key, absent
 

@@ -4,6 +4,7 @@ from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from monarch.logs.orders import Site
 from monarch.runtime.selector import name_ranks
 
 _WAYS_OUT = (
@@ -55,6 +56,7 @@ class Survey(NamedTuple):
     """Where Accelerate is between two steps."""
     epochs: dict[Hashable, int]
     """Of Accelerate's data loaders."""
+    orders: dict[Site, int]
 
 
 @dataclass

@@ -18,6 +18,7 @@ from monarch.collectives.copying import copy_state, find_scalers, schedulers_of
 from monarch.collectives.repair import ModelState, OptimizerState, Repairs, Survey, replaced_reason
 from monarch.collectives.steps import StepLog, checksum, parameters_of, sample
 from monarch.collectives.world import World
+from monarch.logs import orders
 
 _NO_RESET = (
     "This model was in use when the mesh recovered from a failure, and this version of torch has no way to "
@@ -51,6 +52,7 @@ class Training:
             {name: (each.state_dict(), model_hooks.is_scaler_mid_step(each)) for name, each in find_scalers().items()},
             accelerate_hooks.batches_accumulated(),
             accelerate_hooks.epochs(),
+            orders.counts(),
         )
 
     def repair(self, repairs: Repairs) -> None:

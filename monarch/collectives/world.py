@@ -106,6 +106,7 @@ class World:
             background=frozenset(activity.background.copy()),
             threaded=frozenset(group for group, _ in errands),
             fed=frozenset(group for group, errand in errands if not errand.is_self_contained),
+            deserted=activity.deserted(),
             unfinished=tuple(unfinished),
             awaited=self._awaited(),
             is_broken=is_broken,

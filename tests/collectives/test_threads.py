@@ -141,3 +141,47 @@ issued.wait()""")
     mesh.run("threading.Event().wait(1)", ranks=0)
     fails(mesh, "1 / rank; dist.barrier()")
     assert mesh.run("go.set(); adding.result(); y.item()", out=True).values() == [4] * 4
+
+
+ADDING = """
+from concurrent.futures import ThreadPoolExecutor
+go, side = threading.Event(), dist.new_group()
+def add(value, before=int, after=int):
+    y = torch.tensor([value])
+    return ThreadPoolExecutor(1).submit(lambda: (before(), dist.all_reduce(y, group=side), after(), y.item())[-1])
+"""
+
+
+def test_a_thread_that_a_failed_cell_started_on_some_ranks_never_communicates(mesh):
+    """Or its shards would go into the next checkpoint."""
+    mesh.run(ADDING)
+    fails(mesh, "1 / rank; late = add(100, before=go.wait)")
+    assert "had not started it on every rank" in fails(mesh, "go.set(); late.result()", ranks=[1, 2, 3])
+    assert mesh.run("add(1).result()", out=True).values() == [4] * 4
+
+
+def test_a_thread_that_a_failed_cell_started_on_every_rank_goes_on(mesh):
+    mesh.run(ADDING)
+    fails(mesh, "late = add(1, before=go.wait)\nif rank == 1: threading.Thread(target=go.wait).start()\n1 / rank")
+    assert mesh.run("go.set(); late.result()", out=True).values() == [4] * 4
+
+
+def test_an_earlier_job_does_not_stand_in_for_one_that_a_failed_cell_never_started(mesh):
+    mesh.run(f"{ADDING}\ndone = threading.Event(); add(1, after=lambda: (done.set(), rank or go.wait())); done.wait()")
+    fails(mesh, "1 / rank; add(100)\nwhile side.tracked.issued() == 1: time.sleep(0.01)")
+    assert mesh.run("go.set(); add(1).result()", out=True).values() == [4] * 4
+
+
+@pytest.mark.parametrize(
+    "running",
+    ["t = threading.Thread(target=work); t.start(); t.join()", "ThreadPoolExecutor().submit(work).exception()"],
+)
+def test_threads_are_freed_when_that_of_one_rank_raises(mesh, running):
+    mesh.run(f"{ADDING}\ndef work(): dist.barrier(side); 1 / rank; dist.barrier(side)")
+    assert "rank 0 did not take part" in fails(mesh, running)
+    assert mesh.run("add(1).result()", out=True).values() == [4] * 4
+
+
+def test_a_pool_of_interpreters_works(start):
+    code = "import concurrent.futures as f\nwith f.InterpreterPoolExecutor(1) as pool: x = pool.submit(abs, -1)"
+    assert start(1).run(f"{code}\nx.result()", ranks=0, out=True) == 1

@@ -8,6 +8,7 @@ from typing import Any
 
 from IPython.core.completer import ProvisionalCompleterWarning
 
+from monarch.runtime import lazy_imports
 from monarch_kernel.protocol import Completing, Describing, Suggestion
 from monarch_kernel.shell import shell
 
@@ -17,6 +18,8 @@ _lock = threading.Lock()
 
 
 def answer(question: Completing | Describing) -> list[Suggestion] | dict[str, Any] | None:
+    typed = question.name if isinstance(question, Describing) else question.code[: question.cursor].rpartition(".")[0]
+    lazy_imports.load(shell.user_ns, set(re.split(r"[^\w.]", typed)[-1].split(".")))
     if isinstance(question, Describing):
         found = shell.object_inspect(question.name)["found"]
         return dict(shell.object_inspect_mime(*question)) if found else None

@@ -62,7 +62,8 @@ def _dump(value: object, file: BinaryIO, protocol: int | None = None) -> None:
     threading.Thread(target=_answer, args=(ours,), name="monarch-definitions", daemon=True).start()
     pickler = _Pickler(file, protocol)
     # In this order: the list is filled while the process is pickled.
-    pickler.dump(Call(_arrive, (Call(_prepare_child, (_childrens_ends[value],)), value, pickler.named)))
+    preparation = Call(_prepare_child, (_childrens_ends[value], dict(os.environ)))
+    pickler.dump(Call(_arrive, (preparation, value, pickler.named)))
 
 
 def _answer(child: Connection) -> None:
@@ -111,9 +112,11 @@ def _refuse(why: str, /, *_: object, **__: object) -> NoReturn:
     raise pickle.PicklingError(why)
 
 
-def _prepare_child(parent: Connection) -> None:
+def _prepare_child(parent: Connection, variables: dict[str, str]) -> None:
     """Functions from cells share the child's `__main__`, so that a task sees the globals that an initializer set."""
     install()
+    os.environ.clear()  # A fork server has those of the cell that started it.
+    os.environ.update(variables)
     if not hasattr(sys.modules["__main__"], "__file__"):  # It holds multiprocessing's own names, such as `main`.
         sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__main__")
     names, pid, lock = vars(sys.modules["__main__"]), os.getpid(), threading.RLock()

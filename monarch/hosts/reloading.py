@@ -9,6 +9,8 @@ import weakref
 from types import ModuleType
 from typing import Any
 
+lazy from IPython.extensions import autoreload
+
 _older_objects: dict[tuple[str, str], list[weakref.ref[Any]]] = {}
 
 
@@ -28,12 +30,12 @@ def drop_bytecode(source: str) -> None:
 
 def reload(module: ModuleType) -> None:
     """If that fails, the module is as it was."""
-    from IPython.extensions.autoreload import superreload
-
+    # Reading a function's annotations evaluates them, which fails for a name that only a type checker has.
+    autoreload.func_attrs = ["__annotate__" if name == "__annotations__" else name for name in autoreload.func_attrs]
     drop_bytecode(str(module.__file__))
     names = dict(vars(module))
     try:
-        superreload(module, importlib.reload, _older_objects)
+        autoreload.superreload(module, importlib.reload, _older_objects)
     except BaseException:
         vars(module).update(names)  # It does that itself after an error, but not after Stop.
         raise

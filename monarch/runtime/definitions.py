@@ -17,9 +17,9 @@ from annotationlib import ForwardRef
 from collections.abc import Callable, Collection
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, ParamSpec, ParamSpecArgs, ParamSpecKwargs, TypeAliasType, TypeVarTuple
+from typing import Any, ParamSpec, ParamSpecArgs, ParamSpecKwargs, TypeAliasType, TypeVar, TypeVarTuple
 
-from monarch.runtime import hints, sources
+from monarch.runtime import hints, lazy_imports, sources
 from monarch.runtime.addresses import token
 
 CACHED: Any = type(functools.cache(int))
@@ -81,10 +81,21 @@ def take_apart(definition: Any, cloudpickles: Callable[[Any], Any]) -> Any:
         return reduced
     if definition.__name__ == "__annotate__":
         return hints.reduce_annotate(definition)
+    if definition.__module__ == "__main__":
+        lazy_imports.load(definition.__globals__, _names_in(definition.__code__))
     try:
-        return cloudpickles(definition)
+        reduced = cloudpickles(definition)
     except Exception:  # Annotations are user code. Any other error is raised again.
-        return cloudpickles(hints.evaluated_copy(definition))
+        reduced = cloudpickles(hints.evaluated_copy(definition))
+    if reduced is not NotImplemented:
+        carried = reduced[2][1]["__globals__"]
+        proxies = {name: value for name, value in carried.items() if type(value) is types.LazyImportType}
+        carried |= {name: lazy_imports.Unloaded(name, proxy) for name, proxy in proxies.items()}
+    return reduced
+
+
+def _names_in(code: types.CodeType) -> set[str]:
+    return set(code.co_names).union(*(_names_in(each) for each in code.co_consts if type(each) is types.CodeType))
 
 
 def reduce(definition: Any, by_value: tuple[Any, ...], receiver_has: Collection[str]) -> Any:
@@ -166,6 +177,7 @@ REDUCERS: dict[type, Callable[[Any], Any]] = {
     sentinel: _unless_importable(lambda each: (_sentinel_named, (each.__name__,))),
     ForwardRef: hints.reduce_forward_ref,
     TypeAliasType: _unless_importable(hints.reduce_alias),
+    TypeVar: _unless_importable(hints.reduce_variable),
     **dict.fromkeys((ParamSpec, TypeVarTuple), _unless_importable(hints.reduce_parameter)),
     **dict.fromkeys((ParamSpecArgs, ParamSpecKwargs), hints.reduce_part),
 }

@@ -14,7 +14,7 @@ from annotationlib import (
     get_annotations,
 )
 from types import FunctionType
-from typing import Any, ParamSpec, ParamSpecArgs, ParamSpecKwargs, TypeAliasType, TypeVarTuple
+from typing import Any, ParamSpec, ParamSpecArgs, ParamSpecKwargs, TypeAliasType, TypeVar, TypeVarTuple
 
 
 def of(definition: Any) -> dict[str, Any]:
@@ -49,12 +49,26 @@ def reduce_alias(alias: TypeAliasType) -> Any:
     """One that names itself travels as text, since its value is needed to make it."""
     text = call_evaluate_function(alias.evaluate_value, Format.STRING)
     is_recursive = re.search(rf"(?<![\w.]){re.escape(alias.__name__)}\b", text)
-    value = text if is_recursive else call_evaluate_function(alias.evaluate_value, Format.FORWARDREF)
+    value = text if is_recursive else _value(alias.evaluate_value)
     return functools.partial(TypeAliasType, type_params=alias.__type_params__), (alias.__name__, value)
 
 
+def reduce_variable(variable: TypeVar) -> Any:
+    variance = {name: getattr(variable, f"__{name}__") for name in ("covariant", "contravariant", "infer_variance")}
+    make = functools.partial(TypeVar, bound=_value(variable.evaluate_bound), **variance, **_default(variable))
+    return make, (variable.__name__, *(_value(variable.evaluate_constraints) or ()))
+
+
 def reduce_parameter(parameter: ParamSpec | TypeVarTuple) -> Any:
-    return type(parameter), (parameter.__name__,)
+    return functools.partial(type(parameter), **_default(parameter)), (parameter.__name__,)
+
+
+def _default(parameter: TypeVar | ParamSpec | TypeVarTuple) -> dict[str, Any]:
+    return {"default": _value(parameter.evaluate_default)} if parameter.has_default() else {}
+
+
+def _value(evaluate: Any) -> Any:
+    return evaluate and call_evaluate_function(evaluate, Format.FORWARDREF)
 
 
 def reduce_part(part: ParamSpecArgs | ParamSpecKwargs) -> Any:

@@ -151,3 +151,5 @@ import own
 def loaded(): return [name in sys.modules for name in ("torch", "tqdm", "own")]""")
     code = "with multiprocessing.Pool(1) as pool: found = pool.apply(loaded)\nfound"
     assert mesh.run(code, ranks=0, out=True) == [True, True, False]
+    later = "import os; os.environ['SET_LATER'] = 'yes'\ndef loaded(): return os.environ['SET_LATER']"
+    assert mesh.run(f"{later}\n{code}", ranks=0, out=True) == "yes"

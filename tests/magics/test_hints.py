@@ -29,6 +29,12 @@ CASES = {
     ),
     "an alias of itself": ("type sent[T] = T | list[sent[T]]", "sent[int].__args__", "(<class 'int'>,)"),
     "a lazy import": ("lazy from fractions import Fraction\ndef sent(): return Fraction(1, 2)", "str(sent())", "'1/2'"),
+    "a lazy submodule": (
+        "lazy import wsgiref.util\ndef sent(): return wsgiref.util.guess_scheme({})",
+        "sent()",
+        "'http'",
+    ),
+    "defaults and bounds": ("class sent[T: Missing, U = int]: pass", "sent[str].__args__[1]", "<class 'int'>"),
     "a sentinel": (
         "NONE = sentinel('NONE')\ndef sent(x=NONE): return x is NONE",
         "sent(), sent(None)",
@@ -66,3 +72,31 @@ def test_an_actor_may_be_annotated_with_names_that_only_a_type_checker_has(kerne
         procs.stop().get()
     """)
     assert kernel.value("total") == 3
+
+
+def test_a_lazy_import_may_be_of_what_only_the_ranks_have(kernel, tmp_path):
+    (tmp_path / "theirs").mkdir()
+    (tmp_path / "theirs/part.py").write_text("value = 7")
+    kernel.ok("""
+        lazy import theirs.part, nowhere
+        lazy import theirs as other
+        lazy from theirs.part import value
+        def sent(): return (theirs.part.value, other.__name__, value) if value else nowhere
+    """)
+    kernel.ok(f"%monarch start 1\n%monarch push sent\n%remote import sys; sys.path.append({str(tmp_path)!r})")
+    assert kernel.ok("%remote sent()").shown == ["[0] (7, 'theirs', 7)"]
+
+
+def test_completion_sees_through_a_lazy_import(start):
+    mesh = start(1)
+    mesh.run("lazy import netrc")
+    assert "NetrcParseError" in str(mesh.complete("x = netrc.Ne", 12))
+
+
+def test_reload_leaves_annotations_unevaluated(start, tmp_path):
+    mesh, path = start(1), tmp_path / "typed.py"
+    path.write_text("def f(x: Missing): return 1\ndef g(x: int): return 1")
+    mesh.run(f"import sys; sys.path.append({str(tmp_path)!r})\nfrom typed import f, g\ng.__annotations__;")
+    path.write_text("def f(x: Missing): return 22\ndef g(x: str): return 22")
+    mesh.reload()
+    assert mesh.run("f(0), g(0), g.__annotations__", ranks=0, out=True) == (22, 22, {"x": str})

@@ -55,14 +55,15 @@ def our_processes():
 
 
 def stray_processes(lasting):
-    """Those that are new, but for the fork servers of lasting agents, which stay warm."""
+    """Those that are new, but for what lasting ones keep: an agent's fork servers, and the tracker that tqdm starts."""
     agents = [
         process.pid for process in lasting if process.is_running() and "monarch.hosts.daemon" in process.cmdline()
     ]
     strays = []
     for process in our_processes():
         with contextlib.suppress(psutil.Error):
-            if process not in lasting and process.ppid() not in agents:
+            is_kept = "resource_tracker" in "".join(process.cmdline()) and process.parent() in lasting
+            if process not in lasting and process.ppid() not in agents and not is_kept:
                 strays.append(process)
     return strays
 

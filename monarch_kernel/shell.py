@@ -14,7 +14,7 @@ import subprocess
 import sys
 import traceback
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Any, cast
 
 import psutil
 from IPython.core.compilerop import CachingCompiler
@@ -26,6 +26,7 @@ from monarch.hosts import family
 from monarch.logs.tagging import flush_streams
 from monarch.runtime import sources
 from monarch_kernel.installs import Installs, is_install
+from monarch_kernel.plain_cells import is_plain
 from monarch_kernel.protocol import Bundle
 from monarch_kernel.publisher import Publisher, portable
 
@@ -45,6 +46,8 @@ class _Compiler(CachingCompiler):
 
 
 class _DisplayHook(DisplayHook):
+    exec_result: Any = None  # Not a trait, which is slow to set.
+
     def __call__(self, result: object = None) -> None:
         shell.take_result(result)
 
@@ -58,6 +61,10 @@ class RankShell(InteractiveShell):
     after_code: Callable[[], None] = staticmethod(lambda: None)
     display_pub: Publisher
     installs: Installs
+
+    # Not traits, which are slow to set.
+    last_execution_result: Any = None
+    last_execution_succeeded: Any = True
 
     _source = ""
     _keeps_value = False
@@ -93,9 +100,14 @@ class RankShell(InteractiveShell):
         if isinstance(self.error, SystemExit) and not self.error.code and self._ended_in_last_statement(self.error):
             self.error = None  # As in a script's `sys.exit(main())`.
 
+    def transform_cell(self, raw_cell: str) -> str:
+        if is_plain(raw_cell, self):
+            return raw_cell.removesuffix("\n") + "\n"
+        return cast(str, super().transform_cell(raw_cell))
+
     def rehearse(self) -> None:
         """Have IPython import, compile and build what it leaves until the first cell."""
-        _run_without_loop(self.run_cell_async("pass", transformed_cell=self.transform_cell("pass")))
+        _run_without_loop(self.run_cell_async("pass", transformed_cell=self.transform_cell(" pass")))
         self.last_execution_result = None
 
     def take_result(self, result: object) -> None:

@@ -86,7 +86,7 @@ class Group:
 
     @property
     def has_failed(self) -> bool:
-        return any(map(c10d_hooks.has_failed, self._distinct))
+        return not self.can_abandon_waits and any(map(c10d_hooks.has_failed, self._distinct))
 
     def issued(self) -> int:
         """How many collectives have been issued. Of a group with gloo and NCCL, those of NCCL."""

@@ -1,6 +1,8 @@
 """SIGKILL for each process that a mesh depends on."""
 
+import contextlib
 import os
+from pathlib import Path
 
 import psutil
 import pytest
@@ -29,6 +31,16 @@ def agent_of(kernel):
     return psutil.Process(kernel.value("(host_client().agent(), host_client().agent_process.pid)[1]"))
 
 
+def wait_for_a_proc(agent):
+    """The agent opens its pipes as soon as it is asked for one."""
+
+    def is_asked():
+        with contextlib.suppress(FileNotFoundError):  # A descriptor was closed meanwhile.
+            return any(each.readlink().is_fifo() for each in Path(f"/proc/{agent.pid}/fd").iterdir())
+
+    wait_until(is_asked, what="the start to reach the agent")
+
+
 def kill(agent, victim):
     """Returns the processes that must end with it."""
     (server,) = wait_until(agent.children)
@@ -52,6 +64,7 @@ def test_a_kill_is_explained_leaves_nothing_and_the_next_start_works(new_kernel)
     kernel, folders = new_kernel(), set(runtime_root().glob("host-*"))
     for victim in CAUSES:
         agent, cell = agent_of(kernel), kernel.send(START)
+        wait_for_a_proc(agent)  # Before that, the start would only launch another agent.
         assert_explained(kernel, cell, victim, kill(agent, victim))
     assert kernel.ok(START).stdout.startswith("Started")
     for victim in CAUSES:

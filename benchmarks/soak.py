@@ -29,6 +29,11 @@ PRELUDE = """
 import contextlib, os, torch
 weights = torch.ones(16 << 20)
 """
+# Python rebuilds its table of names every few thousand cells. The first times, that takes new memory.
+REBUILD_NAMES = """%%remote
+import sys
+for number in range(1_000_000): sys.intern(str(number))
+"""
 STAND_INS = """
 from IPython.core.magic import register_cell_magic, register_line_magic
 register_cell_magic("remote")(lambda line, cell: print("[0-1] step 1000") if "print" in cell else None)
@@ -115,6 +120,7 @@ class Soak:
         self._ours, self._plain, self._folder = ours, plain, folder
         plain.execute(PRELUDE + STAND_INS)
         ours.execute(f"{PRELUDE}\n%monarch start {RANKS} --name lasting")
+        ours.execute(REBUILD_NAMES)
         agent, coordinator, *ranks = map(psutil.Process, map(int, ours.execute(PIDS).stream("stdout").split()))
         self._plain_process = _process_of(plain)
         self._processes = {

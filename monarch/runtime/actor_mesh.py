@@ -4,7 +4,7 @@ import inspect
 import pickle
 from annotationlib import Format
 from collections.abc import Sequence
-from typing import Any, Self, cast
+from typing import Any, Self, cast, get_origin
 
 from monarch.runtime import addresses, calls, faults
 from monarch.runtime import future as futures
@@ -115,6 +115,7 @@ def spawn[A](
     Unless it `is_owned` by the caller, its failure is only printed, and it lasts as long as its proc.
     `refusal` is for `initialized` to raise, where the procs are known to take no more actors.
     """
+    actor_class = get_origin(actor_class) or actor_class  # As of `Store[int]`.
     if not (isinstance(actor_class, type) and issubclass(actor_class, Actor)):
         raise ValueError(f"{actor_class!r} cannot be spawned: it must be a subclass of monarch.actor.Actor")
     args, kwargs = arguments

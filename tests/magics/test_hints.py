@@ -62,13 +62,13 @@ def test_a_definition_goes_to_a_rank_and_on_from_there(kernel, source, expressio
 def test_an_actor_may_be_annotated_with_names_that_only_a_type_checker_has(kernel):
     kernel.ok("""
         from monarch.actor import Actor, endpoint, this_host
-        class Adder(Actor):
+        class Adder[T](Actor):
             def __init__(self, start: Missing): self.start = start
             @endpoint
             def add(self, more: Missing) -> Missing: return self.start + more
         def prepare(context: Missing): pass
         procs = this_host().spawn_procs(bootstrap=prepare)
-        total = procs.spawn("adder", Adder, 1).add.call_one(2).get()
+        total = procs.spawn("adder", Adder[int], 1).add.call_one(2).get()
         procs.stop().get()
     """)
     assert kernel.value("total") == 3

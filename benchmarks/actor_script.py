@@ -218,7 +218,7 @@ def time_large_mesh() -> dict[str, float]:
     echoes = procs.spawn("echo", Echo)
     check(list(echoes.add_rank.call(0).get().values()), list(range(LARGE_MESH)))
     figures = {"start_64": time.perf_counter() - started}
-    figures["call_64"] = time_call(echoes, LARGE_MESH, samples=100)
+    figures["call_64"] = time_call(echoes, LARGE_MESH, samples=400)
     procs.stop().get()
     return figures
 

@@ -89,6 +89,10 @@ class Crew:
         return [rank for rank in self.all if rank not in self.dead]
 
     @property
+    def has_nccl(self) -> bool:
+        return any(each.has_nccl for each in self.ledgers.values())
+
+    @property
     def _per_host(self) -> int:
         return len(self.all) // len(self.premises.agents)
 
@@ -137,9 +141,8 @@ class Crew:
         """The CPU percentage and the memory of the living ranks."""
         return await self._from_agents(self._host.measure, self.living, _AGENT_SECONDS)
 
-    def release(self, reason: str, close: bool = False, spared: Collection[str] = ()) -> None:
-        if self.living:
-            self.on(self.living).release.call_each(reason, self.epoch, close, spared)
+    def release(self, reason: str, close: bool = False, spared: Collection[str] = ()) -> list[Future[None]]:
+        return self.on(self.living).release.call_each(reason, self.epoch, close, spared) if self.living else []
 
     def require_able(self, ranks: Collection[int]) -> None:
         """Refuse work for ranks that cannot take it."""

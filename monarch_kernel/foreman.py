@@ -40,6 +40,8 @@ class Foreman:
         self._is_interrupted = True
         if self._job:
             self._job.stop()
+        else:
+            self._recovery.abort_unseen_waits()
         for rank, run in self._crew.stuck.items():
             self._crew.on([rank]).interrupt.call_each(run)
         return bool(self._job or self._crew.stuck)

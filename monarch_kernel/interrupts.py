@@ -71,6 +71,12 @@ class Interrupter:
             finally:
                 self._requesting.release()
 
+    def leave_signal(self, run: int | None) -> None:
+        """Called on another thread. A cell that is in native code is interrupted as that returns."""
+        if run is not None and self.running == run:
+            self._careful_until = time.monotonic() + _DELICATE_SECONDS
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
     def pause(self, run: int, stop: Callable[[FrameType], None]) -> None:
         """Called on another thread: have the cell's thread call `stop`, if it can within a moment."""
         deadline, self._pause = time.monotonic() + _DELICATE_SECONDS, stop

@@ -23,6 +23,7 @@ _PROGRESS_AFTER = 3.0
 _CLOSE_AFTER_RELEASE = 0.5
 _RELEASE_AFTER_STOP = 1.0
 _GIVE_UP_AFTER_STOP = 3.0
+_ON_GPU = "\nIf they wait for each other on the GPU, `%monarch interrupt` aborts that. It can spoil the last step."
 
 
 class Job:
@@ -277,7 +278,7 @@ class Job:
         self._stuck_report = (
             f"{name_ranks(stuck).capitalize()} did not stop: native code is running, or the interrupt was caught.\n"
             f"{explain.stacks({rank: stacks.get(rank, ()) for rank in stuck}, {}, self.cell.filename)}\n"
-            f"Cells can run there again when that ends. {crew.restart_advice()}"
+            f"Cells can run there again when that ends. {crew.restart_advice()}{_ON_GPU * crew.has_nccl}"
         )
 
     def _finish_late(self, rank: int) -> None:

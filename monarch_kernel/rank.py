@@ -190,6 +190,10 @@ class Rank(Actor):
             self._default_group.create(new_default, keys=f"default/{epoch}")
 
     @endpoint
+    def choose_default_group(self, name: str | None) -> None:
+        self._default_group.choose(name)
+
+    @endpoint
     def settle(self, spared: Collection[str]) -> None:
         self._world.settle(spared)
 
@@ -226,7 +230,8 @@ class Rank(Actor):
     @control_endpoint
     def release(self, reason: str, epoch: int, close: bool, spared: Collection[str]) -> None:
         running = self._interrupter.running
-        if self._world.release(reason, close, epoch, spared) and running is not None:
+        has_aborted = self._world.release(reason, close, epoch, spared, lambda: self._interrupter.leave_signal(running))
+        if has_aborted and running is not None:
             self._interrupter.request(running)  # Or it would compute on with what the aborted operations left.
 
     @control_endpoint

@@ -28,6 +28,7 @@ class Recovery:
     def __init__(self, crew: Crew) -> None:
         self._crew = crew
         self.period = 0
+        self._is_surveying = False
         self.reset()
 
     def reset(self) -> None:
@@ -65,6 +66,12 @@ class Recovery:
         cause = "did not stop" if not crew.dead else "is dead" if len(crew.dead) == 1 else "are dead"
         crew.release(f"{name_ranks(crew.dead or crew.stuck)} {cause}. {crew.restart_advice()}", close=True)
 
+    def abort_unseen_waits(self) -> None:
+        """For a Stop with no cell to take it. Ranks that wait for each other on the GPU look as if they computed."""
+        if self._crew.has_nccl and (self._crew.stuck or self._is_surveying):
+            self.must_reconnect = True
+            self._crew.release("the ranks were stopped", close=True)
+
     async def run(self) -> list[str]:
         """Returns what the user should be told."""
         crew = self._crew
@@ -94,7 +101,7 @@ class Recovery:
         named = max(each.groups_named for each in crew.ledgers.values())
         repairs, notes = Repairs(), []
         if self.is_owed:
-            surveys = dict(enumerate((await everyone.survey.call(self.period)).values()))
+            surveys = await self._survey()
             if sites := orders.unequal([surveys[rank].orders for rank in self._failed_on]):
                 crew.ledgers = dict(enumerate((await everyone.doubt.call(sites)).values()))
                 self.must_reconnect |= any(each.is_broken for each in crew.ledgers.values())
@@ -109,6 +116,9 @@ class Recovery:
                 await self._settle(spared)
             if self.must_reconnect:
                 notes = await self._reconnect(surveys, spared, named)
+            if len({survey.default_group for survey in surveys.values()}) > 1:  # A script has asked for a backend.
+                kept = {surveys[rank].default_group for rank in surveys.keys() - self.newcomers - self._replaced}
+                await everyone.choose_default_group.call(kept.pop() if len(kept) == 1 else None)
             repairs = repair.plan(surveys, self._failed_on, self.must_reconnect, self._is_uneven)
         crew.ledgers = dict(enumerate((await everyone.repair.call(repairs, named)).values()))
         if problem := await crew.find_doomed(crew.all, after_failure=False):
@@ -117,6 +127,17 @@ class Recovery:
             said = await everyone.distrust_shared_with.call(self._replaced)
             notes += dict.fromkeys(note for each in said.values() for note in each)
         return notes + repairs.notes
+
+    async def _survey(self) -> dict[int, Survey]:
+        crew = self._crew
+        if self.must_reconnect:  # First, as a survey waits for the GPU, which may be stuck in a collective.
+            spared = set() if self.newcomers else await crew.left_to_threads(self._is_uneven)
+            await all_of(crew.release("the groups are being connected again", spared=spared))
+        self._is_surveying = True
+        try:
+            return dict(enumerate((await crew.on(crew.all).survey.call(self.period)).values()))
+        finally:
+            self._is_surveying = False
 
     async def _settle(self, spared: Collection[str]) -> None:
         """Operations that are still in flight would write into the next iteration's gradients."""

@@ -21,7 +21,7 @@ _MEASURED = {
     **dict.fromkeys(["all_reduce", "broadcast", "reduce", "reduce_scatter", "scatter"], 0),
     **dict.fromkeys(["all_gather", "gather", "all_to_all"], 1),
 }
-_NAMES = ["", *_MEASURED]
+_NAMES = ["", *_MEASURED, "barrier"]
 
 
 class CollectiveMismatch(RuntimeError):
@@ -39,15 +39,10 @@ class Board:
             os.unlink(self._path)
 
     def post(self, number: int, name: str, arguments: tuple[Any, ...]) -> None:
-        if name not in _MEASURED or len(arguments) <= _MEASURED[name]:
+        if (measures := _measure(name, arguments)) is None:
             return
-        given = arguments[_MEASURED[name]]
-        tensors = [given] if isinstance(given, torch.Tensor) else given
-        if not tensors or _may_be_uneven(name, arguments):
-            return
-        kind = _NAMES.index(name) << 7 | _DTYPE_CODES.get(tensors[0].dtype, 0)
-        position = number % (1 << _NUMBER_BITS)
-        entry = (kind << _SIZE_BITS | sum(map(torch.numel, tensors)) % (1 << _SIZE_BITS)) << _NUMBER_BITS | position
+        kind, position = _NAMES.index(name) << 7 | measures[0], number % (1 << _NUMBER_BITS)
+        entry = (kind << _SIZE_BITS | measures[1] % (1 << _SIZE_BITS)) << _NUMBER_BITS | position
         row = self._row(number)
         row[self._column] = entry
         for member, theirs in zip(self._members, row, strict=True):
@@ -77,6 +72,19 @@ def _map(path: str, size: int) -> mmap.mmap:
         return mmap.mmap(-1, size)
 
 
+def _measure(name: str, arguments: tuple[Any, ...]) -> tuple[int, int] | None:
+    """The code of the dtype, and the size. None unless every rank must have the same."""
+    if name == "barrier":
+        return 0, 0
+    if name not in _MEASURED or len(arguments) <= _MEASURED[name]:
+        return None
+    given = arguments[_MEASURED[name]]
+    tensors = [given] if isinstance(given, torch.Tensor) else given
+    if not tensors or _may_be_uneven(name, arguments):
+        return None
+    return _DTYPE_CODES.get(tensors[0].dtype, 0), sum(map(torch.numel, tensors))
+
+
 def _may_be_uneven(name: str, arguments: tuple[Any, ...]) -> bool:
     """These two can take a list of parts, and all_to_all can take the sizes of its parts."""
     if name not in ("reduce_scatter", "all_to_all"):
@@ -86,4 +94,5 @@ def _may_be_uneven(name: str, arguments: tuple[Any, ...]) -> bool:
 
 def _describe(entry: int) -> str:
     kind, size = divmod(entry >> _NUMBER_BITS, 1 << _SIZE_BITS)
-    return f"{_NAMES[kind >> 7]} on {size:,} x {_DTYPES[kind & 127]}"
+    name = _NAMES[kind >> 7]
+    return f"{name} on {size:,} x {_DTYPES[kind & 127]}" if name in _MEASURED else name

@@ -53,6 +53,7 @@ class GroupSpec(NamedTuple):
     backend: str
     timeout: timedelta
     is_default: bool
+    description: str | None = None
 
 
 def devices_of(backend: str) -> dict[str, str]:

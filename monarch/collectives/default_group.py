@@ -44,6 +44,12 @@ class DefaultGroup:
         if not dist.is_initialized() and (home := self._home()):
             c10d_hooks.set_default_group(home)
 
+    def choose(self, name: str | None) -> None:
+        """That group, or else the mesh's own."""
+        group = self._world.groups.get(name or "")
+        if handle := group.handle if group else self._home():
+            c10d_hooks.set_default_group(handle)
+
     def _home(self) -> dist.ProcessGroup | None:
         return next((group.handle for group in self._world.groups.values() if group.spec.is_default), None)
 
@@ -62,16 +68,18 @@ class DefaultGroup:
         else:
             c10d_hooks.set_default_group(home)
             if backend is not None:
-                c10d_hooks.set_default_group(self._serving(backend))
+                c10d_hooks.set_default_group(self._serving(backend, arguments.get("device_id")))
 
-    def _serving(self, backend: str) -> dist.ProcessGroup:
+    def _serving(self, backend: str, device_id: torch.device | int | None) -> dist.ProcessGroup:
         """A group of all ranks with this backend: the mesh's own, unless the script asks for another."""
         wanted, everyone = c10d_hooks.devices_of(backend).items(), tuple(range(self._world.size))
         for group in self._world.groups.values():
             is_stand_in = group.spec.is_default or group.handle.group_desc == "default_pg"
             if is_stand_in and wanted <= c10d_hooks.devices_of(group.spec.backend).items():
                 return group.handle
-        return cast(dist.ProcessGroup, dist.new_group(everyone, backend=backend, group_desc="default_pg"))
+        device = None if device_id is None else torch.device(device_id)
+        made = dist.new_group(everyone, backend=backend, group_desc="default_pg", device_id=device)
+        return cast(dist.ProcessGroup, made)
 
     def _destroy(self, group: dist.ProcessGroup | None) -> None:
         home = self._home()

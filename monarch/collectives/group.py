@@ -68,6 +68,7 @@ class Group:
         """`board` lasts as long as the connections."""
         self.spec, self.handle = spec, handle
         self.key = Key("collective", spec.name, spec.members)
+        self.has_nccl = "nccl" in c10d_hooks.devices_of(spec.backend).values()
         self.stale_reason: str | None = None
         self._rank, self._activity = rank, activity
         self._lock = threading.RLock()
@@ -214,7 +215,7 @@ class Group:
         # Two backends take alternate rows of the board.
         board, number = self._board, (self._issued_on(key) + 1) * len(self._distinct) + key.tag
         try:
-            if board:
+            if board and (method != "barrier" or self.has_nccl):  # With gloo, the ledgers show a misplaced one.
                 board.post(number, _COLLECTIVES[method], args)
             return _UNTRACKED[method](self._inner, *args, **kwargs)
         except Exception as error:

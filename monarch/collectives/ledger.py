@@ -49,6 +49,8 @@ class Ledger(NamedTuple):
     broken_groups: frozenset[str] = frozenset()
     is_blind: bool = False
     """This torch lacks a hook for counting, so `counts` proves nothing."""
+    has_nccl: bool = False
+    """Its waits on the GPU cannot be seen."""
     groups_named: int = 0
 
 

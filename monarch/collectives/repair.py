@@ -57,6 +57,7 @@ class Survey(NamedTuple):
     epochs: dict[Hashable, int]
     """Of Accelerate's data loaders."""
     orders: dict[Site, int]
+    default_group: str | None
 
 
 @dataclass

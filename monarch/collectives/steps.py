@@ -40,10 +40,10 @@ class Steps:
 
 
 class StepLog:
-    def __init__(self, unwaited_collectives: Callable[[DDP], int]) -> None:
+    def __init__(self, unwaited_collectives: Callable[[DDP], int], on_step: Callable[[Optimizer], None]) -> None:
         self.period = 0
         self.ddp_models: weakref.WeakSet[DDP] = weakref.WeakSet()
-        self._unwaited_collectives = unwaited_collectives
+        self._unwaited_collectives, self._on_step = unwaited_collectives, on_step
         self._steps: weakref.WeakKeyDictionary[Optimizer, Steps] = weakref.WeakKeyDictionary()
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         register_optimizer_step_pre_hook(torch.compiler.disable(lambda optimizer, *_: self._before(optimizer)))
@@ -77,6 +77,7 @@ class StepLog:
 
     def _after(self, optimizer: Optimizer) -> None:
         steps = self.of(optimizer)
+        self._on_step(optimizer)
         steps.finished = steps.started
         if steps.finished == 1:
             self._stepped.add(optimizer)

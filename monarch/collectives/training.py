@@ -33,7 +33,7 @@ _UNKNOWN_MODEL = (
 class Training:
     def __init__(self, world: World) -> None:
         self._world = world
-        self.steps = StepLog(self._unwaited_collectives)
+        self.steps = StepLog(self._unwaited_collectives, self._follow_on_gpu)
         self._watch_ddp_construction()
         composite = (lr_scheduler.SequentialLR, lr_scheduler.ChainedScheduler, lr_scheduler.ReduceLROnPlateau)
         for kind in (Optimizer, lr_scheduler.LRScheduler, *composite, torch.amp.GradScaler):
@@ -53,6 +53,7 @@ class Training:
             accelerate_hooks.batches_accumulated(),
             accelerate_hooks.epochs(),
             orders.counts(),
+            dist.group.WORLD.group_name if dist.group.WORLD else None,
         )
 
     def repair(self, repairs: Repairs) -> None:
@@ -151,7 +152,7 @@ class Training:
     def _optimizer_state(self, optimizer: Optimizer, models: dict[Hashable, Any]) -> OptimizerState:
         kind, members = self._classify(optimizer, models.values())
         steps = self.steps.of(optimizer)
-        is_mid_step = steps.started > steps.finished
+        is_mid_step = self._world.backlog.is_spoiled(optimizer) or steps.started > steps.finished
         samples = {0: checksum(steps.at_start, steps.rates_at_start)}
         if kind == "replicated":
             if steps.before_last is not None:
@@ -181,6 +182,10 @@ class Training:
     def _unwaited_collectives(self, model: DDP) -> int:
         group = self._world.find(model.process_group)
         return group.issued() if group and not group.can_abandon_waits else 0
+
+    def _follow_on_gpu(self, optimizer: Optimizer) -> None:
+        if self._world.has_nccl and (gpu := _gpu_of(self.steps.of(optimizer).parameters)):
+            self._world.backlog.follow_step(optimizer, gpu)
 
     def _watch_ddp_construction(self) -> None:
         construct, signature = DDP.__init__, inspect.signature(DDP.__init__)
@@ -233,3 +238,8 @@ def _require_fresh_start(model: Any, gradients_are_partial: bool) -> None:
         entries = [each for each in model.modules() if isinstance(each, FSDPModule)]
         leaves = model_hooks.fsdp_unsharded_parameters(model)
     guards.require_fresh_start(model, entries, parameters, leaves, gradients_are_partial)
+
+
+def _gpu_of(parameters: Sequence[torch.Tensor]) -> torch.device | None:
+    """Where they are on the CPU, a step has had to wait for its gradients."""
+    return parameters[0].device if parameters and parameters[0].is_cuda else None

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from monarch.collectives import c10d_hooks
 from monarch.collectives.activity import Activity
+from monarch.collectives.backlog import Backlog
 from monarch.collectives.board import Board
 from monarch.collectives.c10d_hooks import PATIENCE, GroupSpec
 from monarch.collectives.group import CONNECT_TIMEOUT, GlooGroup, Group, track_nccl_groups
@@ -42,6 +43,7 @@ class World:
         self.rank, self.size, self._connect_to_store = rank, size, connect
         self._store: dist.Store | None = None
         self.activity = Activity()
+        self.backlog = Backlog()
         self.groups: dict[str, Group] = {}
         self.is_replaying = False
         """Set while a replaced rank runs a cell by itself: `new_group` then finds the groups that it has joined."""
@@ -61,6 +63,10 @@ class World:
         if self._store is None:
             self._store = self._connect_to_store()
         return self._store
+
+    @property
+    def has_nccl(self) -> bool:
+        return any(group.has_nccl for group in list(self.groups.values()))
 
     def move_to(self, store: dist.Store) -> None:
         """Meet at another store from now on, as the host of the old one has been lost."""
@@ -112,33 +118,41 @@ class World:
             is_broken=is_broken,
             broken_groups=frozenset(waits.broken_groups | failed),
             is_blind=self._is_blind,
+            has_nccl=self.has_nccl,
             groups_named=c10d_hooks.groups_named(),
         )
 
-    def release(self, reason: str, close: bool, epoch: int, spared: Collection[str]) -> bool:
+    def release(
+        self, reason: str, close: bool, epoch: int, spared: Collection[str], interrupt: Callable[[], None]
+    ) -> bool:
         """Make every operation raise until `reconnect`, but for threads' on the `spared` groups. Safe on any thread.
 
         Connections stay open unless `close` is set, so that ranks can finish what all of them have issued.
-        Returns whether there are groups whose operations end without raising, and with garbage.
+        Returns whether there are groups whose operations end without raising, and with garbage. The cell must not
+        use that, so it is sent an `interrupt` beforehand, unless it is waiting where the release ends it.
         """
         with self._closing:
             if epoch < self._epoch:  # It was overtaken by the recovery that it was meant to precede.
                 return False
             self._released_epoch = epoch
-            return self._release(reason, close, self._sparable(spared) - self.activity.waits.broken_groups)
+            if self.has_nccl and not self._awaited():
+                interrupt()
+            self._release(reason, close, self._sparable(spared) - self.activity.waits.broken_groups)
+            return self.has_nccl
 
     def _sparable(self, names: Collection[str]) -> set[str]:
         """Aborting one NCCL group may wait for the GPU, and so for another."""
         return {name for name, group in self.groups.copy().items() if name in names and group.can_abandon_waits}
 
-    def _release(self, reason: str, close: bool, spared: Collection[str]) -> bool:
+    def _release(self, reason: str, close: bool, spared: Collection[str]) -> None:
         self.activity.waits.release(reason, spared)
         self.adopt_others()
         released = {name: group for name, group in self.groups.copy().items() if name not in spared}
         self.activity.waits.broken_groups.update(released)
         groups = [group for group in released.values() if close or not group.can_abandon_waits]
+        if self.has_nccl:
+            self.backlog.prepare_for_abort()
         c10d_hooks.close_backends([backend for group in groups for backend in group.open_backends()])
-        return any("nccl" in c10d_hooks.devices_of(group.spec.backend).values() for group in groups)
 
     def can_reconnect(self) -> bool:
         hooks_exist = not self._is_blind and c10d_hooks.has(*c10d_hooks.SWAPPING)
@@ -156,9 +170,10 @@ class World:
             if group := self.groups.get(spec.name):
                 self._reconnect(group)
             else:
-                self._connect(spec, 0, dist.PrefixStore("default_pg", self.store), {})
+                self._connect(spec, 0, dist.PrefixStore("default_pg", self.store), {"group_desc": spec.description})
                 if spec.is_default:
                     c10d_hooks.set_default_group(self.groups[spec.name].handle)
+        self.backlog.start_afresh()
         self.activity.start_afresh([spec.name for spec in mine], spared)
 
     def settle(self, spared: Collection[str]) -> None:
@@ -203,7 +218,7 @@ class World:
         for handle, backend, members in c10d_hooks.registered_groups():
             if handle.group_name not in self.groups and self._is_trackable(backend):
                 is_default = handle is dist.group.WORLD
-                spec = GroupSpec(handle.group_name, members, backend, PATIENCE, is_default)
+                spec = GroupSpec(handle.group_name, members, backend, PATIENCE, is_default, handle.group_desc)
                 self._track(Group(spec, self.rank, handle, self.activity))
 
     def _track(self, group: Group) -> None:
@@ -233,7 +248,8 @@ class World:
         if not is_member or not self._is_trackable(backend):
             return self._torch_create(size, rank, members, backend, store, name, **options)
         timeout = options.pop("timeout", None) or PATIENCE
-        spec = GroupSpec(name, tuple(members or range(size)), str(backend), timeout, is_default=not members)
+        everyone = tuple(members or range(size))
+        spec = GroupSpec(name, everyone, str(backend), timeout, not members, options.get("group_desc"))
         joined = self.groups.get(name) if self.is_replaying else None
         if joined and joined.spec.members == spec.members:
             return joined.handle, c10d_hooks.store_of(joined.handle)
@@ -254,7 +270,7 @@ class World:
                 dist.Backend(spec.backend),
                 dist.PrefixStore(place, self.store),
                 spec.name,
-                timeout=CONNECT_TIMEOUT if is_gloo else spec.timeout,
+                timeout=CONNECT_TIMEOUT,
                 **options,
             )
             c10d_hooks.warm_up(c10d_hooks.backends_of(handle))

@@ -333,3 +333,15 @@ finally:
     was_open = is_in_batch(group := dist.group.WORLD)"""
     assert "mixed types" in fails(mesh, code)
     assert mesh.run("was_open, is_in_batch(group)", out=True).values() == [(True, False)]
+
+
+def test_the_ranks_agree_on_the_default_group_after_a_failure(start):
+    """A script that asks for another backend gets a second group of all ranks as its default."""
+    mesh = start(2, backend="gloo")
+    choose = "dist.distributed_c10d._update_default_pg(dist.new_group(group_desc='default_pg'))"
+    facts = "dist.barrier(); dist.group.WORLD.group_name, dist.group.WORLD.group_desc"
+    mesh.run(choose)
+    mesh.restart(ranks=1)
+    assert mesh.run(facts, out=True).values() == [("1", "default_pg")] * 2
+    fails(mesh, "1 / rank; dist.destroy_process_group()")
+    assert mesh.run(facts, out=True).values() == [("0", "default_pg")] * 2

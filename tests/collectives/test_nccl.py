@@ -132,6 +132,7 @@ def test_a_rank_fails_while_the_other_is_in_an_operation(mesh, waiting):
 
 
 def test_an_operation_that_one_rank_skips_fails_the_cell(mesh):
+    mesh.run("model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2).to(device))")
     check(mesh)
     assert "rank 1 did not take part" in fails(mesh, "if rank == 0: dist.all_reduce(x)", timeout=20)
     check(mesh)
@@ -143,6 +144,31 @@ def test_stop_ends_a_deadlock(mesh):
     wait_until(lambda: set(mesh.peek("'began' in globals()").values()) == {"True"})
     assert "did not stop" not in mesh.interrupt()
     check(mesh)
+
+
+def test_a_second_interrupt_ends_a_deadlock_with_equal_counts(mesh):
+    check(mesh)
+    crossed = "for group in [None, other][:: 1 - 2 * rank]: dist.all_reduce(x, group=group)"
+    mesh.run(f"{crossed}\nbegan = True; x.tolist()", background=True)
+    wait_until(lambda: set(mesh.peek("'began' in globals()").values()) == {"True"})
+    assert "did not stop" in mesh.interrupt()
+    mesh.interrupt()
+    wait_until(lambda: {each.state for each in mesh.status()} == {"idle"})
+    check(mesh)
+
+
+def test_steps_that_the_gpu_has_yet_to_run_never_pass_for_finished(mesh):
+    mesh.run("""
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2).to(device))
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+def step(cycles):
+    loss = model(x * (rank + 1)).sum()
+    torch.cuda._sleep(cycles * rank)
+    loss.backward(); optimizer.step(); optimizer.zero_grad()
+step(0), step(0)""")
+    if "out of step" not in fails(mesh, "step(10**10); 1 / rank; step(0)"):
+        first, second = mesh.run("model.module.weight.tolist()", out=True).values()
+        assert first == second
 
 
 def test_unequal_operations_never_pass_for_a_result(start):

@@ -149,3 +149,12 @@ before.is_broken, after.is_broken, after.broken_groups"""
 )
 def test_which_of_nccls_errors_are_another_ranks_doing(text, expected):
     assert is_caused_by_others(RuntimeError(text)) == expected
+
+
+@needs_nccl
+def test_a_barrier_does_not_pair_with_another_collective(mesh):
+    mesh.run("both, options = new('cpu:gloo,cuda:nccl'), dist.BarrierOptions(); options.device = x.device")
+    mesh.run("theirs = ours.find(both)._board; rank and theirs.post(3, 'all_reduce', ([x],))")
+    code = "try: both.barrier(options)\nexcept RuntimeError as error: said = str(error)"
+    said = mesh.run(f"{code}\nours.activity.waits.has_failed = False; said", ranks=0, out=True)
+    assert "this one called barrier, where rank 1 called all_reduce on 1 x torch.float32" in said

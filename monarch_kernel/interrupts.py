@@ -75,13 +75,13 @@ class Interrupter:
         """Called on another thread. A cell that is in native code is interrupted as that returns."""
         if run is not None and self.running == run:
             self._careful_until = time.monotonic() + _DELICATE_SECONDS
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+            _signal_main_thread(signal.SIGINT)
 
     def pause(self, run: int, stop: Callable[[FrameType], None]) -> None:
         """Called on another thread: have the cell's thread call `stop`, if it can within a moment."""
         deadline, self._pause = time.monotonic() + _DELICATE_SECONDS, stop
         while self._pause is stop and self.running == run and time.monotonic() < deadline:
-            signal.pthread_kill(threading.main_thread().ident or 0, _PAUSE_SIGNAL)
+            _signal_main_thread(_PAUSE_SIGNAL)
             time.sleep(_RETRY_SECONDS)
         self._pause = None
 
@@ -98,7 +98,7 @@ class Interrupter:
     def _signal(self, run: int, since: float) -> None:
         self._careful_until = time.monotonic() + _DELICATE_SECONDS
         while self.running == run and self._raised_at < since:
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+            _signal_main_thread(signal.SIGINT)
             # Native code runs the handler when it returns. A handler of the user's wants one signal only.
             if time.monotonic() > self._careful_until or signal.getsignal(signal.SIGINT) != self._on_signal:
                 return
@@ -122,6 +122,10 @@ class Interrupter:
         self._is_owed = False
         self._raised_at = time.monotonic()
         raise KeyboardInterrupt
+
+
+def _signal_main_thread(number: int) -> None:
+    signal.pthread_kill(threading.main_thread().ident or 0, number)
 
 
 def _is_safe_point(frame: FrameType, is_careful: bool) -> bool:

@@ -105,7 +105,7 @@ class Recovery:
             if sites := orders.unequal([surveys[rank].orders for rank in self._failed_on]):
                 crew.ledgers = dict(enumerate((await everyone.doubt.call(sites)).values()))
                 self.must_reconnect |= any(each.is_broken for each in crew.ledgers.values())
-            spared = set() if self.newcomers else await crew.left_to_threads(self._is_uneven)
+            spared = await self._groups_to_spare()
             # Settling those would put a barrier among a thread's collectives.
             self.must_reconnect |= bool(self._failed_on and ledger.threaded_groups(crew.ledgers) - spared)
             in_flight = any(op.key.group not in spared for each in crew.ledgers.values() for op in each.unfinished)
@@ -128,10 +128,13 @@ class Recovery:
             notes += dict.fromkeys(note for each in said.values() for note in each)
         return notes + repairs.notes
 
+    async def _groups_to_spare(self) -> set[str]:
+        return set() if self.newcomers else await self._crew.left_to_threads(self._is_uneven)
+
     async def _survey(self) -> dict[int, Survey]:
         crew = self._crew
         if self.must_reconnect:  # First, as a survey waits for the GPU, which may be stuck in a collective.
-            spared = set() if self.newcomers else await crew.left_to_threads(self._is_uneven)
+            spared = await self._groups_to_spare()
             await all_of(crew.release("the groups are being connected again", spared=spared))
         self._is_surveying = True
         try:

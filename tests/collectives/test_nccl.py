@@ -166,7 +166,9 @@ def step(cycles):
     torch.cuda._sleep(cycles * rank)
     loss.backward(); optimizer.step(); optimizer.zero_grad()
 step(0), step(0)""")
-    if "out of step" not in fails(mesh, "step(10**10); 1 / rank; step(0)"):
+    if "out of step" in fails(mesh, "step(10**10); 1 / rank; step(0)"):
+        assert "OutOfStep" in fails(mesh, "step(0)")
+    else:
         first, second = mesh.run("model.module.weight.tolist()", out=True).values()
         assert first == second
 
